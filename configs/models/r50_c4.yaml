@@ -1,0 +1,5 @@
+# Faster R-CNN, ResNet-50-C4.
+_BASE_: common.yaml
+MODEL:
+  RPN: {POST_NMS_TOPK_TEST: 300}
+  ROI_HEADS: {NAME: Res5ROIHeads, BATCH_SIZE_PER_IMAGE: 256}

@@ -1,0 +1,8 @@
+# A timm ResNet-18 classifier for PACS's seven classes.
+MODEL:
+  META_ARCHITECTURE: TimmClassifier
+  PIXEL_MEAN: [123.675, 116.28, 103.53]
+  PIXEL_STD: [58.395, 57.12, 57.375]
+SFOD:
+  CLASSIFIER: {NAME: resnet18, NUM_CLASSES: 7}
+INPUT: {FORMAT: RGB, MIN_SIZE_TRAIN: [112], MIN_SIZE_TEST: 112}

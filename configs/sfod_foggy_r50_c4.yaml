@@ -1,0 +1,13 @@
+# Cityscapes to Foggy Cityscapes 0.02, source-free: ResNet-50-C4, mean teacher, super target.
+_BASE_: models/r50_c4.yaml
+MODEL:
+  META_ARCHITECTURE: MeanTeacherRCNN
+  WEIGHTS: output/source_cityscapes_r50_c4/model_final.pth
+DATASETS:
+  TEST: [foggy_cityscapes_0.02_val]
+SFOD:
+  RECIPE: default
+  TARGET: [foggy_cityscapes_0.02_train]
+  EMA: 0.999
+SOLVER: {MAX_ITER: 2000, WARMUP_ITERS: 100}
+OUTPUT_DIR: output/sfod_foggy_r50_c4

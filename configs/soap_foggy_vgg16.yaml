@@ -1,0 +1,12 @@
+# SOAP on VGG-16 with its authors' settings. The length is sfod's: seven epochs, slower after six.
+_BASE_: models/vgg16.yaml
+MODEL:
+  META_ARCHITECTURE: MeanTeacherRCNN
+  WEIGHTS: output/source_cityscapes_vgg16/model_final.pth
+DATASETS:
+  TEST: [foggy_cityscapes_0.02_val]
+SFOD:
+  RECIPE: soap
+  TARGET: [foggy_cityscapes_0.02_train]
+SOLVER: {MAX_ITER: 5200, STEPS: [4460]}
+OUTPUT_DIR: output/soap_foggy_vgg16

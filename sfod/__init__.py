@@ -1,0 +1,52 @@
+"""Source-free domain adaptation for detectron2.
+
+Importing it registers everything. `sfod.losses` also works where detectron2 is not installed.
+"""
+
+from importlib.util import find_spec
+
+from sfod import losses
+from sfod.errors import NO_DETECTRON2, SfodError
+from sfod.registry import (
+    ADAPTERS,
+    BACKBONES,
+    DATASETS,
+    DISCRIMINATORS,
+    LABELERS,
+    LOSSES,
+    METHODS,
+    VIEWS,
+)
+
+if find_spec("detectron2"):
+    from sfod.api import adapt, evaluate, predict, train
+    from sfod.config import add_sfod_config
+    from sfod.engine.online import Online
+    from sfod.methods import Method
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in __all__:
+            raise ImportError(NO_DETECTRON2)
+        raise AttributeError(name)
+
+
+__all__ = [
+    "ADAPTERS",
+    "BACKBONES",
+    "DATASETS",
+    "DISCRIMINATORS",
+    "LABELERS",
+    "LOSSES",
+    "METHODS",
+    "VIEWS",
+    "Method",
+    "Online",
+    "SfodError",
+    "adapt",
+    "add_sfod_config",
+    "evaluate",
+    "losses",
+    "predict",
+    "train",
+]

@@ -1,0 +1,75 @@
+"""What the commands share."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from detectron2.config import CfgNode
+from detectron2.utils import comm
+
+from sfod.config import adaptation_config
+from sfod.data.classes import Labels
+from sfod.engine import runtime
+from sfod.engine.class_names import class_names
+from sfod.engine.inference import check_images
+from sfod.engine.weights import Weights, read_weights
+from sfod.methods.domains import open_labels
+from sfod.progress import console
+from sfod.report.page import REPORT_FILE, RunSummary, write_page
+from sfod.report.results import Results, record, score_table, show
+
+Pathlike = str | Path
+Overrides = Sequence[Any] | dict[str, Any]
+
+
+def pairs(overrides: Overrides, classes: Sequence[str] | None = None, **keys: Any) -> list[Any]:
+    """`KEY VALUE` pairs: those of `keys` that are not None (`A__B` for A.B), then `overrides`."""
+    named = {key.replace("__", "."): value for key, value in keys.items()} | {
+        "SFOD.CLASSES": classes
+    }
+    first = [x for key, value in named.items() if value is not None for x in (key, value)]
+    rest = (
+        [x for pair in overrides.items() for x in pair]
+        if isinstance(overrides, dict)
+        else overrides
+    )
+    return [str(x) if isinstance(x, Path) else x for x in (*first, *rest)]
+
+
+def open_model(
+    config_file: Pathlike, method: str, overrides: Sequence[Any]
+) -> tuple[CfgNode, Weights, list[str]]:
+    """A user's own model: its config under `method`, its weights, and its class names if known."""
+    cfg, trained_on = adaptation_config(config_file, method, overrides)
+    runtime.start(cfg)
+    weights = read_weights(cfg.MODEL.WEIGHTS)
+    return cfg, weights, class_names(cfg, weights, trained_on, required=bool(cfg.DATASETS.TEST))
+
+
+def open_tests(cfg: CfgNode, classes: Sequence[str]) -> dict[str, Labels]:
+    """`DATASETS.TEST`, checked before any slow work."""
+    tests = {name: open_labels(cfg, name, classes) for name in cfg.DATASETS.TEST}
+    for labels in tests.values():
+        check_images(labels)
+    return tests
+
+
+def publish(folder: Path, results: Results, run: RunSummary | None = None) -> Results:
+    """Record and print results. A training run's own page is never replaced by a later score's."""
+    if comm.is_main_process():
+        everything = record(folder, results)
+        taken = (
+            run is None and (folder / "metrics.json").exists() and (folder / REPORT_FILE).exists()
+        )
+        page = folder / ("evaluation.html" if taken else REPORT_FILE)
+        write_page(page, everything, run)
+        for name, result in results.items():
+            show(
+                f"{name}, {result['protocol']['images']} images",
+                score_table(result, most_classes=20),
+            )
+        if run and not results:
+            show("On a sample of the images, without labels", run.behaviour[:12])
+        console.print(f"\nReport: {page}")
+    comm.synchronize()
+    return results

@@ -1,0 +1,89 @@
+"""From parsed options to the function that does the work."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+from urllib.parse import urlsplit
+
+import torch
+
+from sfod import api, registry
+from sfod.api.scoring import score_predictions
+from sfod.cli.check import check
+from sfod.config import recipe_names
+from sfod.config.files import recipe_summary
+from sfod.demo import demo
+from sfod.engine.runtime import keep_freed_memory
+from sfod.errors import SfodError
+from sfod.progress import console
+
+
+def run(argv: Sequence[str], options: dict[str, Any]) -> int:
+    """Run the command `argv[0]`, here or in several processes."""
+    processes, machines = options.pop("num_gpus", 1), options.pop("num_machines", 1)
+    rank, url = options.pop("machine_rank", 0), options.pop("dist_url", None)
+    if processes * machines > 1 and "WORLD_SIZE" not in os.environ:
+        return _launch(argv, processes, machines, rank, url)
+    keep_freed_memory()
+    _COMMANDS[argv[0]](**options)
+    return 0
+
+
+def _launch(argv: Sequence[str], processes: int, machines: int, rank: int, url: str | None) -> int:
+    """Run the same command under torchrun."""
+    if 0 < torch.cuda.device_count() < processes:
+        raise SfodError(f"--num-gpus is {processes}, but there are {torch.cuda.device_count()}.")
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    if machines > 1:
+        address = urlsplit(url or "")
+        if not (address.hostname and address.port):
+            raise SfodError("Several machines need --dist-url tcp://HOST:PORT, naming machine 0.")
+        meeting = [
+            f"--node-rank={rank}",
+            f"--master-addr={address.hostname}",
+            f"--master-port={address.port}",
+        ]
+    threads = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // processes, 1))}
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={machines}", *meeting]
+    command = [*torchrun, f"--nproc-per-node={processes}", "-m", "--", "sfod", *argv]
+    return subprocess.call(command, env=os.environ | threads)
+
+
+def _evaluate(predictions: str | None, **options: Any) -> None:
+    model = (options["config_file"], options["weights"])
+    if predictions and not any(model):
+        score_predictions(predictions, options["dataset"], options["output"], options["classes"])
+    elif all(model) and not predictions:
+        api.evaluate(**options)
+    else:
+        raise SfodError("Give either --config-file and --weights, or --predictions.")
+
+
+def _list() -> None:
+    console.print("Methods", style="bold")
+    for name in recipe_names():
+        console.print(f"  {name:<14}{recipe_summary(name)}")
+    kinds = {
+        "Losses": registry.LOSSES,
+        "Views": registry.VIEWS,
+        "Pseudo-labellers": registry.LABELERS,
+        "Discriminators": registry.DISCRIMINATORS,
+        "Models": registry.ADAPTERS,
+        "Data sets": registry.DATASETS,
+    }
+    for title, components in kinds.items():
+        console.print(f"\n{title}", style="bold")
+        console.print(", ".join(sorted(components)), soft_wrap=False)
+
+
+_COMMANDS: dict[str, Callable[..., Any]] = {
+    "adapt": api.adapt,
+    "evaluate": _evaluate,
+    "predict": api.predict,
+    "train": api.train,
+    "demo": demo,
+    "check": check,
+    "list": _list,
+}

@@ -1,0 +1,81 @@
+"""The command line's grammar."""
+
+from argparse import ArgumentParser
+from typing import Any
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "--config-file": {"metavar": "YAML", "help": "the model's own detectron2 config"},
+    "--weights": {"metavar": "FILE", "help": "its trained weights, .pth or .pkl"},
+    "--images": {"metavar": "DIR", "help": "a folder of images, searched at any depth"},
+    "--dataset": {"metavar": "NAME_OR_PATH", "help": "labelled images to score on"},
+    "--output": {"metavar": "DIR", "help": "where results go"},
+    "--method": {"default": "default", "metavar": "NAME", "help": "a recipe; see `sfod list`"},
+    "--classes": {"type": _names, "metavar": "A,B,...", "help": "the model's classes, in order"},
+    "--resume": {"action": "store_true", "help": "continue the run in the output folder"},
+    "--eval-only": {"action": "store_true", "help": "score without training"},
+    "--predictions": {"metavar": "JSON", "help": "score this file of detections, not a model"},
+    "--online": {"default": "", "metavar": "NAME", "help": "adapt while scoring, e.g. by tent"},
+    "--reset-every": {"type": int, "default": 0, "metavar": "N", "help": "batches between resets"},
+    "--no-draw": {"action": "store_false", "dest": "draw", "help": "write only the JSON"},
+    "--seed": {"type": int, "default": 0, "help": "for the scenes and the training"},
+    "--num-gpus": {"type": int, "default": 1, "metavar": "N", "help": "processes on this machine"},
+    "--num-machines": {"type": int, "default": 1, "metavar": "N", "help": "machines in all"},
+    "--machine-rank": {"type": int, "default": 0, "metavar": "N", "help": "this one, from 0"},
+    "--dist-url": {"metavar": "tcp://HOST:PORT", "help": "machine 0, where there are several"},
+}
+_MODEL = "--config-file --weights"
+_PROCESSES = "--num-gpus --num-machines --machine-rank --dist-url"
+
+# command -> help, required options, other options
+_COMMANDS = {
+    "adapt": (
+        "adapt a trained detector to unlabelled images",
+        f"{_MODEL} --images --output",
+        f"--method --classes --dataset --resume {_PROCESSES}",
+    ),
+    "evaluate": (
+        "score a model on labelled images",
+        "--dataset --output",
+        f"{_MODEL} --classes --predictions --online --reset-every",
+    ),
+    "predict": (
+        "write and draw a detector's boxes",
+        f"{_MODEL} --images --output",
+        "--classes --no-draw",
+    ),
+    "train": (
+        "run the experiment in a config file",
+        "--config-file",
+        f"--eval-only --resume --classes {_PROCESSES}",
+    ),
+    "demo": ("train and adapt a small detector on generated scenes", "", "--output --seed"),
+    "check": (
+        "report the environment, and a data set's counts and problems",
+        "",
+        "--dataset --output",
+    ),
+    "list": ("list the methods, losses, views and data sets", "", ""),
+}
+
+
+def build_parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
+    """The top parser, and each command's."""
+    parser = ArgumentParser(prog="sfod", description="Source-free domain adaptation for detectors.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (summary, required, others) in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        for option in (*required.split(), *others.split()):
+            settings = _OPTIONS[option]
+            if (name, option) == ("train", "--config-file"):
+                settings = settings | {"help": "the experiment, such as configs/sfod_foggy.yaml"}
+            command.add_argument(option, required=option in required.split(), **settings)
+        if name not in ("list", "check"):
+            command.add_argument(
+                "overrides", nargs="*", metavar="KEY VALUE", help="config overrides"
+            )
+    return parser, commands.choices

@@ -1,0 +1,68 @@
+"""sfod's config keys. Everything is off here; recipes switch things on."""
+
+from detectron2.config import CfgNode
+
+
+def add_sfod_config(cfg: CfgNode) -> None:
+    """Add the `SFOD` node to a detectron2 config."""
+    cfg.SFOD = sfod = CfgNode()
+
+    # A recipe's name or YAML file. It lies beneath the config: the config's own keys win.
+    sfod.RECIPE = ""
+    # The plain model that sfod's meta-architecture wraps.
+    sfod.DETECTOR = "GeneralizedRCNN"
+    # The model's class names, in the order of its outputs.
+    sfod.CLASSES = []
+    # Data set's class name -> the model's, or null to leave the class out.
+    sfod.CLASS_MAP = CfgNode(new_allowed=True)
+    # Modules or .py files to import first. Nothing else in a file makes sfod run code.
+    sfod.IMPORTS = []
+    # Unlabelled target images: data set names or folders. DATASETS.TRAIN is always labelled.
+    sfod.TARGET = []
+
+    # Components, each a mapping of name -> arguments. `name: null` switches one off.
+    sfod.LOSSES = CfgNode(new_allowed=True)
+    sfod.VIEWS = CfgNode(new_allowed=True)  # applied in order to the student's images
+    sfod.COMMITTEE_VIEWS = CfgNode(new_allowed=True)
+    sfod.LABELER = CfgNode(new_allowed=True)  # at most one
+    sfod.IMAGE_DISCRIMINATOR = CfgNode(new_allowed=True)  # at most one
+    sfod.INSTANCE_DISCRIMINATOR = CfgNode(new_allowed=True)  # at most one
+    sfod.METHOD = CfgNode(new_allowed=True)  # at most one
+    sfod.BACKBONES = CfgNode(new_allowed=True)  # arguments for MODEL.BACKBONE.NAME
+    sfod.DATASETS = CfgNode(new_allowed=True)  # arguments for data sets named elsewhere
+
+    # What trains: "all", "backbone" (everything but the heads) or "norm" (scales and shifts).
+    sfod.SCOPE = "all"
+    # Prefixes of parameter names that never train.
+    sfod.FROZEN = []
+    # Teacher <- EMA * teacher + (1 - EMA) * student, every EMA_PERIOD steps. The teacher is what
+    # is exported. 0: no separate teacher. 1: a fixed teacher, and the student is exported.
+    sfod.EMA = 0.0
+    sfod.EMA_PERIOD = 1
+    # Rows an image that a detector gives the losses. 0: MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE.
+    sfod.ROIS = 0
+    sfod.COMMITTEE_SIZE = 3
+
+    sfod.NORM = CfgNode()
+    # The target's share in the norm statistics, set before training. 0: the source's. 1: AdaBN.
+    sfod.NORM.BLEND = 0.0
+    # Normalise each training batch by its own statistics instead of the stored ones.
+    sfod.NORM.BATCH_STATISTICS = True
+    # With no usable statistics in the model, stop instead of going on without them.
+    sfod.NORM.REQUIRED = False
+    # How many images a pass over a domain reads: for statistics, centroids or a mean image.
+    sfod.SURVEY_IMAGES = 200
+
+    # "sgd" or "adamw". SOLVER holds the rate, momentum, decay, schedule and clipping.
+    sfod.OPTIMIZER = "sgd"
+    # Above 0, the losses' own layers, such as discriminators, get a separate Adam at this rate.
+    sfod.LOSS_LR = 0.0
+    # Each step's SOLVER.IMS_PER_BATCH images go through in this many parts, to save memory.
+    sfod.ACCUMULATE = 1
+    # Of training: "float32", "bfloat16", or "auto" for bfloat16 where the hardware has it.
+    sfod.PRECISION = "auto"
+
+    # The model that META_ARCHITECTURE "TimmClassifier" builds.
+    sfod.CLASSIFIER = CfgNode()
+    sfod.CLASSIFIER.NAME = "resnet18"
+    sfod.CLASSIFIER.NUM_CLASSES = 1000

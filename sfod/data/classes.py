@@ -1,0 +1,132 @@
+"""Matching a data set's classes to a model's by name."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from sfod.data.dataset import ANY_CLASS, CROWD, OBJECT, Dataset, Frame
+from sfod.data.images import read_mask
+from sfod.errors import SfodError, some
+
+logger = logging.getLogger(__name__)
+
+VOID = 255  # a pixel without a class
+
+_SYNONYMS = {
+    "pedestrian": "person",
+    "cyclist": "rider",
+    "bike": "bicycle",
+    "motor": "motorcycle",
+    "motorbike": "motorcycle",
+    "motobike": "motorcycle",
+    "aeroplane": "airplane",
+    "sofa": "couch",
+    "tvmonitor": "tv",
+}
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name.casefold())
+
+
+def _canonical(name: str) -> str:
+    return _SYNONYMS.get(_plain(name), _plain(name))
+
+
+def find_class(name: str, classes: Sequence[str]) -> int | None:
+    """The index of `name`: as written, else whatever its case and spacing, else as a synonym."""
+    for spell in (str, _plain, _canonical):
+        spelled = [spell(other) for other in classes]
+        if spell(name) in spelled:
+            return spelled.index(spell(name))
+    return None
+
+
+class Labels:
+    """A data set's labels as indices into a model's `classes`.
+
+    Args:
+        renames: the data set's name -> the model's, or None to leave the class out.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        classes: Sequence[str],
+        renames: Mapping[str, str | None] | None = None,
+    ) -> None:
+        self.dataset, self.classes, self.renames = dataset, list(classes), renames or {}
+        self.frames = dataset.frames()
+        if not self.frames:
+            raise SfodError("The data set holds no labelled image.")
+        self.counts = Counter(name for frame in self.frames for name in frame.names)
+        names = {*self.counts, *dataset.mask_values.values()} - {ANY_CLASS}
+        self._matches = {name: self._match(name) for name in sorted(names)}
+        left_out = [name for name, match in self._matches.items() if match is None]
+        unknown = [n for n in left_out if n not in dataset.optional and n not in self.renames]
+        if unknown or (left_out and len(left_out) == len(names)):
+            first = (unknown or left_out)[0]
+            raise SfodError(
+                f"The data set has classes that the model lacks: {some(unknown or left_out, 20)}.\n"
+                f"The model's classes: {some(classes, 100)}.\n"
+                f'Map each with SFOD.CLASS_MAP "{{{first}: {classes[0]}}}", or leave it out with '
+                f'"{{{first}: null}}".'
+            )
+        if left_out:
+            logger.info("Leaving out classes that the model lacks: %s.", ", ".join(left_out))
+
+    def _match(self, name: str) -> tuple[int, int] | None:
+        """The model's class for `name`, and the kind that it forces on a box."""
+        if name in self.renames:
+            new = self.renames[name]
+            index = None if new is None else find_class(new, self.classes)
+            if new is not None and index is None:
+                raise SfodError(
+                    f"SFOD.CLASS_MAP maps '{name}' to '{new}', but the model's classes are "
+                    f"{some(self.classes, 100)}."
+                )
+            return None if index is None else (index, OBJECT)
+        for other, kind in [(name, OBJECT), self.dataset.fallbacks.get(name, (name, OBJECT))]:
+            if (index := find_class(other, self.classes)) is not None:
+                return index, kind
+        return None
+
+    @cached_property
+    def scored(self) -> list[int]:
+        """The model's classes that the data set's protocol scores."""
+        unscored = {find_class(name, self.classes) for name in self.dataset.unscored}
+        return [index for index in range(len(self.classes)) if index not in unscored]
+
+    def boxes(self, frame: Frame) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Corners [n, 4], classes [n] and kinds [n]. Class -1 is a region ignored for all."""
+        matches = [(-1, CROWD) if n == ANY_CLASS else self._matches[n] for n in frame.names]
+        kept = np.array([match is not None for match in matches], bool)
+        classes, kinds = np.array([m for m in matches if m], np.int64).reshape(-1, 2).T
+        return frame.boxes[kept], classes, np.where(kinds == OBJECT, frame.kinds[kept], kinds)
+
+    def label(self, frame: Frame) -> int:
+        """An image's class, or -1 if its class is left out."""
+        match = self._matches[frame.names[0]]
+        return -1 if match is None else match[0]
+
+    def mask(self, frame: Frame) -> np.ndarray:
+        """[H, W] classes, VOID where a pixel has none."""
+        assert frame.mask is not None
+        values = read_mask(frame.mask)
+        if not self.dataset.mask_values:
+            wrong = values[(values >= len(self.classes)) & (values != VOID)]
+            if len(wrong):
+                raise SfodError(
+                    f"{frame.mask} holds the value {wrong[0]}, but the model has "
+                    f"{len(self.classes)} classes, and void is {VOID}."
+                )
+            return values
+        table = np.full(max(values.max(), *self.dataset.mask_values) + 1, VOID)
+        for value, name in self.dataset.mask_values.items():
+            if match := self._matches[name]:
+                table[value] = match[0]
+        return table[values]

@@ -1,0 +1,181 @@
+"""Batches of detectron2 inputs.
+
+What a training step sees depends only on the seed and the step, so a resumed run sees the same.
+Decoding releases the GIL, so the workers are threads and share one copy of the labels.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
+from itertools import count
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from detectron2.config import CfgNode
+from detectron2.structures import Boxes, Instances
+from detectron2.utils import comm
+
+from sfod.data.classes import Labels
+from sfod.data.dataset import OBJECT
+from sfod.data.images import UnreadableImage, read_image, resize
+from sfod.errors import SfodError
+
+logger = logging.getLogger(__name__)
+
+Input = dict[str, Any]
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Loader:
+    """Images from `files` alone, resized and flipped as `cfg.INPUT` says.
+
+    Attributes:
+        skipped: unreadable files that training has passed over.
+    """
+
+    def __init__(self, cfg: CfgNode, files: Sequence[str], stream: int = 0) -> None:
+        self.files, self.input = files, cfg.INPUT
+        self.seed = (max(cfg.SEED, 0), stream)
+        self.workers = max(cfg.DATALOADER.NUM_WORKERS, 1)
+        self.skipped: set[str] = set()
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def load(self, index: int, random: np.random.Generator | None = None) -> Input:
+        """One input: as at test time, or with `random` at a training size and perhaps flipped."""
+        image = read_image(self.files[index])
+        height, width = image.shape[1:]
+        short, longest, flips = self.input.MIN_SIZE_TEST, self.input.MAX_SIZE_TEST, []
+        if random is not None:
+            sizes, longest = self.input.MIN_SIZE_TRAIN, self.input.MAX_SIZE_TRAIN
+            ranged = self.input.MIN_SIZE_TRAIN_SAMPLING == "range"
+            short = random.integers(min(sizes), max(sizes) + 1) if ranged else random.choice(sizes)
+            if self.input.RANDOM_FLIP != "none" and random.random() < 0.5:
+                flips = [-1 if self.input.RANDOM_FLIP == "horizontal" else -2]
+        scale = min(short / min(height, width), longest / max(height, width)) if short else 1
+        image = resize(image, (max(int(height * scale + 0.5), 1), max(int(width * scale + 0.5), 1)))
+        reversed_axes = [*flips, 0] if self.input.FORMAT == "BGR" else flips
+        record = {
+            "file_name": self.files[index],
+            "index": index,
+            "height": height,
+            "width": width,
+            "image": image.flip(reversed_axes) if reversed_axes else image,
+        }
+        return self._label(record, flips)
+
+    def _label(self, record: Input, flips: list[int]) -> Input:
+        return record
+
+    def _load_or_next(self, index: int, random: np.random.Generator | None = None) -> Input:
+        """`load`, with the next readable image standing in for one that is not."""
+        for offset in range(len(self)):
+            other = (index + offset) % len(self)
+            if self.files[other] in self.skipped:
+                continue
+            try:
+                # A fresh generator, so that failed tries do not shift what is drawn.
+                fresh = random and np.random.default_rng(random.bit_generator.seed_seq)
+                return self.load(other, fresh)
+            except UnreadableImage as error:
+                self.skipped.add(self.files[other])
+                logger.log(logging.WARNING if len(self.skipped) <= 3 else logging.INFO, "%s", error)
+        raise SfodError(f"None of the {len(self)} images can be read, such as {self.files[0]}.")
+
+    def training(self, batch_size: int, start: int = 0) -> Iterator[list[Input]]:
+        """This process's share of each step's images, from step `start` on, without end."""
+
+        def load(position: int) -> Input:
+            epoch, offset = divmod(position, len(self))
+            index = _shuffled(len(self), (*self.seed, epoch))[offset]
+            return self._load_or_next(index, np.random.default_rng((*self.seed, epoch, offset, 1)))
+
+        world = comm.get_world_size()
+        positions = count(start * batch_size + comm.get_rank(), world)
+        return _batched(self._ahead(load, positions, batch_size), batch_size // world)
+
+    def survey(self, images: int, batch_size: int) -> Iterator[list[Input]]:
+        """This process's share of a fixed sample of the images, at test size."""
+        indices = _shuffled(len(self), (*self.seed, 0))[:images]
+        share = indices[comm.get_rank() :: comm.get_world_size()] or indices[:1]
+        return _batched(self._ahead(self._load_or_next, share, batch_size), batch_size)
+
+    def in_order(self, indices: Iterable[int], batch_size: int) -> Iterator[list[Input]]:
+        """The images at test size, batched only while their sizes match, so none is padded more
+        than it would be alone. An unreadable image is an error."""
+        batch: list[Input] = []
+        for record in self._ahead(self.load, indices, batch_size):
+            if batch and (
+                len(batch) == batch_size or batch[0]["image"].shape != record["image"].shape
+            ):
+                yield batch
+                batch = []
+            batch.append(record)
+        if batch:
+            yield batch
+
+    def _ahead(self, load: Callable[[T], R], jobs: Iterable[T], batch_size: int) -> Iterator[R]:
+        """`map(load, jobs)`, with threads working two batches ahead."""
+        pending: deque[Future[R]] = deque()
+        with ThreadPoolExecutor(self.workers) as pool:
+            for job in jobs:
+                pending.append(pool.submit(load, job))
+                if len(pending) > max(2 * batch_size, self.workers):
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+
+
+class LabeledLoader(Loader):
+    """Source images with `instances`, `sem_seg` or `label`, and their data set's index as `domain`.
+
+    Class -1 marks a region to ignore.
+    """
+
+    def __init__(self, cfg: CfgNode, datasets: Sequence[Labels]) -> None:
+        self.datasets = datasets
+        self.frames = [(i, frame) for i, labels in enumerate(datasets) for frame in labels.frames]
+        super().__init__(cfg, [frame.file_name for _, frame in self.frames], stream=1)
+
+    def _label(self, record: Input, flips: list[int]) -> Input:
+        record["domain"], frame = self.frames[record["index"]]
+        labels = self.datasets[record["domain"]]
+        size = tuple(record["image"].shape[1:])
+        if labels.dataset.task == "classification":
+            return record | {"label": labels.label(frame)}
+        if labels.dataset.task == "segmentation":
+            mask = torch.from_numpy(labels.mask(frame))[None, None].float()
+            mask = F.interpolate(mask, size, mode="nearest-exact")[0, 0].long()
+            return record | {"sem_seg": mask.flip(flips)}
+        corners, classes, kinds = labels.boxes(frame)
+        boxes = Boxes(torch.tensor(corners, dtype=torch.float32))
+        boxes.scale(size[1] / record["width"], size[0] / record["height"])
+        boxes.clip(size)
+        for axis in flips:
+            near, far = (0, 2) if axis == -1 else (1, 3)
+            boxes.tensor[:, [near, far]] = size[axis] - boxes.tensor[:, [far, near]]
+        classes = np.where(kinds == OBJECT, classes, -1)
+        instances = Instances(size, gt_boxes=boxes, gt_classes=torch.from_numpy(classes))
+        return record | {"instances": instances[boxes.nonempty()]}
+
+
+@lru_cache(maxsize=8)
+def _shuffled(length: int, seed: tuple[int, ...]) -> list[int]:
+    return np.random.default_rng(seed).permutation(length).tolist()
+
+
+def _batched(records: Iterable[T], size: int) -> Iterator[list[T]]:
+    batch = []
+    for record in records:
+        batch.append(record)
+        if len(batch) == size:
+            yield batch
+            batch = []
+    if batch:
+        yield batch

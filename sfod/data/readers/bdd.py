@@ -1,0 +1,127 @@
+"""BDD100K in its 2018, 2020 and one-file-an-image releases, all of them Scalabel JSON."""
+
+import codecs
+import logging
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import ijson
+
+from sfod.data.cache import cached
+from sfod.data.dataset import CROWD, OBJECT, Box, Dataset, Frame, download_advice, require
+from sfod.data.images import SUFFIXES, list_files, list_images
+from sfod.data.readers.cityscapes import THINGS
+from sfod.data.readers.common import reading
+from sfod.errors import SfodError
+from sfod.files import read_json
+from sfod.progress import track
+
+logger = logging.getLogger(__name__)
+
+
+def entry_boxes(entry: Mapping[str, Any]) -> Iterator[tuple[Box, Mapping[str, Any]]]:
+    """Each box of a Scalabel frame with its label. Scalabel's corners are inclusive."""
+    labels = entry["frames"][0].get("objects") if "frames" in entry else entry.get("labels")
+    for label in labels or ():
+        if box := label.get("box2d"):
+            flags = label.get("attributes") or {}
+            kind = CROWD if flags.get("crowd") or flags.get("ignored") else OBJECT
+            corners = (box["x1"], box["y1"], box["x2"] + 1, box["y2"] + 1)
+            yield (corners, sys.intern(label["category"]), kind), label
+
+
+class Scalabel(Dataset):
+    """Labels in one JSON list or a folder of JSON files, for the images in one folder.
+
+    Args:
+        time_of_day: keep only the frames with this `timeofday`.
+    """
+
+    classes = tuple(THINGS.values())
+    fallbacks: ClassVar[Mapping[str, tuple[str, int]]] = {
+        "van": ("car", OBJECT),
+        "caravan": ("car", OBJECT),
+        "other person": ("person", CROWD),
+        "other vehicle": ("car", CROWD),
+        "trailer": ("truck", CROWD),
+    }
+    optional = (
+        *classes,
+        *fallbacks,
+        "pedestrian",
+        "bike",
+        "motor",
+        "traffic light",
+        "traffic sign",
+    )
+
+    def __init__(self, labels: Path, images: Path, time_of_day: str | None = None) -> None:
+        self.labels, self.images, self.time_of_day = labels, images, time_of_day
+
+    def files(self) -> list[str]:
+        if self.time_of_day is None:
+            return [str(path) for path in list_images(self.images)]
+        # The time of day is stored beside the boxes, which are passed over.
+        return [frame.file_name for frame in self._read(boxes=False)]
+
+    def frames(self) -> list[Frame]:
+        frames = self._read(boxes=True)
+        if self.time_of_day is None and self.images.is_dir():
+            listed = {os.path.basename(frame.file_name) for frame in frames}
+            extra = [n for n in os.listdir(self.images) if n.endswith(".jpg") and n not in listed]
+            if extra:
+                logger.warning("%d images have no entry in %s.", len(extra), self.labels)
+        return frames
+
+    def _read(self, boxes: bool) -> list[Frame]:
+        require(self.labels, "the BDD100K labels", download_advice("the detection labels"))
+        sources = list_files(self.labels, [".json"]) if self.labels.is_dir() else [self.labels]
+
+        def parse() -> list[Frame]:
+            with reading(self.labels, "BDD100K (Scalabel) JSON"):
+                return [
+                    Frame.of(_file_name(entry), (b for b, _ in entry_boxes(entry)) if boxes else ())
+                    for entry in track(self._entries(sources), "Reading labels")
+                    if self.time_of_day in (None, (entry.get("attributes") or {}).get("timeofday"))
+                ]
+
+        frames = cached(f"scalabel {self.time_of_day} {boxes}", sources, parse)
+        if not frames:
+            raise SfodError(f"{self.labels} lists no {self.time_of_day or 'labelled'} frame.")
+        for frame in frames:
+            frame.file_name = os.path.join(self.images, frame.file_name)
+        return frames
+
+    def _entries(self, sources: list[Path]) -> Iterator[Mapping[str, Any]]:
+        if self.labels.is_dir():
+            yield from map(read_json, sources)
+            return
+        with self.labels.open("rb") as file:  # a gigabyte: one entry at a time
+            try:
+                text = codecs.EncodedFile(file, "utf-8", "utf-8-sig")
+                yield from ijson.items(text, "item", use_float=True)
+            except ijson.JSONError as error:
+                raise ValueError(str(error).splitlines()[0]) from error
+
+
+def _file_name(entry: Mapping[str, Any]) -> str:
+    name = entry["name"]
+    return name if name.lower().endswith(SUFFIXES) else f"{name}.jpg"
+
+
+class BDD100K(Scalabel):
+    """One split in BDD100K's own layout. A time of day is scored without the class train."""
+
+    def __init__(self, root: Path, split: str, time_of_day: str | None = None) -> None:
+        images = root / "images" / "100k" / split
+        require(images, f"the BDD100K {split} images", download_advice("the 100K images"))
+        releases = [
+            root / "labels" / "det_20" / f"det_{split}.json",
+            root / "labels" / f"bdd100k_labels_images_{split}.json",
+            root / "labels" / "100k" / split,
+        ]
+        super().__init__(next(filter(Path.exists, releases), releases[0]), images, time_of_day)
+        self.unscored = ("train",) if time_of_day else ()

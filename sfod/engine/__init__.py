@@ -1,0 +1,1 @@
+"""The one trainer, with its checkpoints, and the inference that scores what it makes."""

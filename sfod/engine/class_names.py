@@ -1,0 +1,42 @@
+"""Finding out what a model's outputs are called."""
+
+from collections.abc import Sequence
+
+from detectron2.config import CfgNode
+from detectron2.data import MetadataCatalog
+
+from sfod.data.catalog import open_dataset
+from sfod.engine.weights import Weights
+from sfod.errors import SfodError, some
+from sfod.modeling.plain import adapter_for
+
+
+def class_names(
+    cfg: CfgNode, weights: Weights, trained_on: Sequence[str], required: bool
+) -> list[str]:
+    """From `SFOD.CLASSES`, else the checkpoint, else the training set. Empty if unknown."""
+    adapter = adapter_for(cfg)
+    count = adapter.num_classes(cfg)
+    names = list(cfg.SFOD.CLASSES or weights.classes)
+    if not names and trained_on:
+        key = "stuff_classes" if adapter.task == "segmentation" else "thing_classes"
+        registered = MetadataCatalog.get(trained_on[0]).get(key, ())
+        if not registered and trained_on[0] in cfg.DATASETS.TRAIN:  # about to be read anyway
+            dataset = open_dataset(trained_on[0], adapter.task, cfg.SFOD.DATASETS)
+            registered = dataset.classes or sorted({n for f in dataset.frames() for n in f.names})
+        names = list(registered) if len(registered) == count else []
+    if names and (len(names) != count or len(set(names)) != count):
+        raise SfodError(
+            f"The model has {count} classes, so it needs {count} different names, not {some(names, 30)}."
+        )
+    if required and not names:
+        raise SfodError(
+            f"Labels are matched by class name, and the names of the model's {count} classes are "
+            f"not recorded.\nGive them in the order of its outputs: --classes a,b,..."
+        )
+    return names
+
+
+def or_numbers(cfg: CfgNode, names: Sequence[str]) -> list[str]:
+    """`names`, or the classes' numbers where there are none."""
+    return list(names) or [str(index) for index in range(adapter_for(cfg).num_classes(cfg))]

@@ -1,0 +1,92 @@
+"""A training run from its config to its exported model."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.modeling import META_ARCH_REGISTRY
+from detectron2.utils import comm
+
+from sfod.engine.resume import RESUME_FILE, describe, read_state
+from sfod.engine.runtime import logging_to
+from sfod.engine.trainer import Trainer
+from sfod.engine.weights import Weights, export, load_model
+from sfod.errors import SfodError, some
+from sfod.files import write_text
+from sfod.methods import Domains, build_method
+from sfod.modeling import Learner
+from sfod.registry import ADAPTERS
+
+logger = logging.getLogger(__name__)
+
+MODEL_FILE = "model_final.pth"
+
+
+@dataclass
+class Outcome:
+    """A finished run: the exported weights, the learner, and what was skipped on the way."""
+
+    weights: Weights
+    learner: Learner
+    skipped_images: list[str]
+    failed_steps: int
+
+
+def check_output(cfg: CfgNode, resume: bool) -> None:
+    """Refuse to write over the starting weights or another run."""
+    folder = Path(cfg.OUTPUT_DIR)
+    earlier = [folder / name for name in (MODEL_FILE, RESUME_FILE) if (folder / name).exists()]
+    start = Path(cfg.MODEL.WEIGHTS).expanduser()
+    if start.is_file() and any(start.samefile(path) for path in earlier):
+        raise SfodError(
+            f"The result would replace {start}, its own start. Use another output folder."
+        )
+    if earlier and not (resume and (folder / RESUME_FILE).exists()):
+        can_resume = " Continue it with --resume, or" if (folder / RESUME_FILE).exists() else ""
+        use = "use" if can_resume else "Use"
+        raise SfodError(f"{folder} already holds a run.{can_resume} {use} another output folder.")
+
+
+def build_learner(cfg: CfgNode, student: torch.nn.Module) -> Learner:
+    """The config's meta-architecture around a plain model."""
+    name = cfg.MODEL.META_ARCHITECTURE
+    wrapper = Learner if name in ADAPTERS else META_ARCH_REGISTRY.get(name)
+    return wrapper(cfg, student).to(cfg.MODEL.DEVICE)
+
+
+def fit(
+    cfg: CfgNode, start: Weights, classes: list[str], domains: Domains, resume: bool
+) -> Outcome:
+    """Train, or continue to, and write the plain model."""
+    folder = Path(cfg.OUTPUT_DIR)
+    torch.manual_seed(max(cfg.SEED, 0))
+    learner = build_learner(cfg, load_model(cfg, start, trained=domains.source is None))
+    method = build_method(cfg, domains)
+    method.check(learner)
+    trainer = Trainer(cfg, learner, method, describe(cfg, domains, start.state))
+    resuming = resume and (folder / RESUME_FILE).exists()
+    if resuming:
+        trainer.restore(read_state(folder / RESUME_FILE, trainer.run))
+    comm.synchronize()  # every process has looked at the folder before any writes to it
+    with logging_to(folder):
+        if comm.is_main_process():
+            write_text(folder / "config.yaml", cfg.dump(sort_keys=False, allow_unicode=True))
+        logger.info("From %s, at step %d.", start.origin or "random weights", trainer.step)
+        if not resuming:
+            trainer.begin(start.source_statistics)
+        trainer.train()
+        statistics = method.finish(learner) or start.source_statistics
+        role = "the student" if learner.exported is learner.student else "the EMA teacher"
+        selection = f"{role} after the last step ({trainer.step}); no label chose it"
+        path = folder / MODEL_FILE
+        weights = Weights(str(path), learner.plain_state(), classes, {}, statistics, selection)
+        if comm.is_main_process():
+            export(path, cfg, weights)
+        skipped = sorted({file for files in comm.all_gather(domains.skipped) for file in files})
+        if skipped:
+            logger.warning("Skipped %d unreadable image(s): %s.", len(skipped), some(skipped))
+        if trainer.failed_steps:
+            logger.warning("Skipped %d step(s) that were not finite.", trainer.failed_steps)
+    return Outcome(weights, learner.eval(), skipped, trainer.failed_steps)

@@ -1,0 +1,83 @@
+"""The process around a run: devices, other processes, precision, memory and the log."""
+
+import ctypes
+import logging
+import os
+import platform
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from detectron2.config import CfgNode
+from detectron2.utils import comm
+from detectron2.utils.file_io import PathManager
+from iopath.common.file_io import g_pathmgr
+
+from sfod.errors import SfodError
+
+# iopath's telemetry prints a traceback on the first file access.
+PathManager.set_logging(False)
+g_pathmgr.set_logging(False)
+warnings.filterwarnings("ignore", "torch.meshgrid: in an upcoming release")  # from detectron2
+
+
+def start(cfg: CfgNode) -> None:
+    """Check the device, and join the other processes if torchrun started some."""
+    try:
+        device = torch.device(cfg.MODEL.DEVICE)
+    except RuntimeError as error:
+        raise SfodError(
+            f"MODEL.DEVICE is '{cfg.MODEL.DEVICE}'. Use cpu, cuda or cuda:N."
+        ) from error
+    cuda = device.type == "cuda"
+    if cuda and not torch.cuda.is_available():
+        raise SfodError("MODEL.DEVICE is cuda, but PyTorch sees no GPU. Leave it out, or set cpu.")
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+        if cuda:
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group("nccl" if cuda else "gloo")
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks, instead of asking the kernel for fresh pages every layer."""
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_threshold = -1, -3
+        for option in (m_trim_threshold, m_mmap_threshold):
+            ctypes.CDLL(None).mallopt(option, 2**30)
+
+
+def autocast(cfg: CfgNode) -> torch.autocast:
+    """The training precision."""
+    kind = torch.device(cfg.MODEL.DEVICE).type
+    if kind == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = kind == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    wanted = cfg.SFOD.PRECISION == "bfloat16" or (cfg.SFOD.PRECISION == "auto" and native)
+    # A cast cached by a pass without gradient would cut the graph of a later one.
+    return torch.autocast(kind, torch.bfloat16, enabled=wanted, cache_enabled=False)
+
+
+@contextmanager
+def logging_to(folder: Path) -> Iterator[None]:
+    """Append sfod's detail to `log.txt` in a folder, which is made if need be."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        name = "log.txt" if comm.is_main_process() else f"log.rank{comm.get_rank()}.txt"
+        handler = logging.FileHandler(folder / name, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise SfodError(f"Cannot write to the output folder {folder}: {error.strerror}.") from error
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logger = logging.getLogger("sfod")
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        logger.removeHandler(handler)
+        handler.close()

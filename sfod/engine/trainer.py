@@ -1,0 +1,150 @@
+"""The training loop: saving, resuming, stopping and recovering."""
+
+import logging
+import signal
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.utils import comm
+from detectron2.utils.events import EventStorage, JSONWriter, TensorboardXWriter
+from torch import Tensor
+
+from sfod.engine.resume import RESUME_FILE
+from sfod.engine.updater import Updater
+from sfod.engine.weights import read_file, save_file
+from sfod.errors import SfodError, some
+from sfod.losses.distributed import all_sum
+from sfod.methods import Method
+from sfod.modeling import Learner
+from sfod.progress import track
+
+logger = logging.getLogger(__name__)
+
+_LOG_PERIOD = 10
+_STREAK = 5  # steps in a row that are not finite before the run rolls back
+_ROLLBACKS = 2
+
+
+class Interrupted(SfodError):
+    """The run was asked to stop, and has saved."""
+
+
+class Trainer:
+    """Runs any method on any model.
+
+    Args:
+        run: a description of the run, stored for a later resume to compare with.
+
+    Attributes:
+        failed_steps: how many steps were skipped for a loss or gradient that was not finite.
+    """
+
+    def __init__(
+        self, cfg: CfgNode, model: Learner, method: Method, run: Mapping[str, str]
+    ) -> None:
+        self.cfg, self.model, self.method, self.run = cfg, model, method, run
+        self.folder = Path(cfg.OUTPUT_DIR)
+        self.updater = Updater(cfg, model, method)
+        self.step = self.failed_steps = 0
+        self._stop = False
+
+    def begin(self, source_statistics: Mapping[str, Tensor]) -> None:
+        """Start a new run."""
+        self.method.prepare(self.model, source_statistics)
+        self.save()
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Continue from a resume file's content."""
+        self.updater.load_state_dict(state)
+        self.step, self.failed_steps = state["step"], state["failed_steps"]
+        for loader in self.method.domains.loaders:
+            loader.skipped.update(set(state["skipped_images"]) & set(loader.files))
+
+    def save(self) -> None:
+        """Replace the resume file."""
+        if comm.is_main_process():
+            progress = {"step": self.step, "failed_steps": self.failed_steps, "run": dict(self.run)}
+            progress["skipped_images"] = self.method.domains.skipped
+            save_file(self.folder / RESUME_FILE, self.updater.state_dict() | progress)
+        comm.synchronize()
+
+    def train(self) -> None:
+        """Step until `SOLVER.MAX_ITER`, rolling back at half the rate when training diverges."""
+        with self._stopping_on_signals(), EventStorage(self.step) as storage:
+            for _ in range(_ROLLBACKS):
+                if self._train_until_diverged(storage):
+                    return
+                damping = self.updater.damping / 2
+                self.restore(
+                    read_file(self.folder / RESUME_FILE) | {"failed_steps": self.failed_steps}
+                )
+                self.updater.damping = damping
+                logger.warning("Rolling back to step %d, at %g times the rate.", self.step, damping)
+            if not self._train_until_diverged(storage):
+                raise SfodError(
+                    f"Training diverged {_ROLLBACKS + 1} times; log.txt names the losses and images.\n"
+                    f"Lower SOLVER.BASE_LR, and check INPUT.FORMAT and MODEL.PIXEL_MEAN and PIXEL_STD."
+                )
+
+    def _train_until_diverged(self, storage: EventStorage) -> bool:
+        """Returns whether it reached the end."""
+        solver, streak = self.cfg.SOLVER, 0
+        batches = self.method.domains.batches(solver.IMS_PER_BATCH, self.step)
+        with ExitStack() as stack:
+            writers = []
+            if comm.is_main_process() and self.step < solver.MAX_ITER:
+                json = JSONWriter(str(self.folder / "metrics.json"), _LOG_PERIOD)
+                board = TensorboardXWriter(str(self.folder), _LOG_PERIOD)
+                writers = [stack.enter_context(closing(writer)) for writer in (json, board)]
+            for step in track(range(self.step, solver.MAX_ITER), "Training"):
+                storage.iter, started, batch = step, time.perf_counter(), next(batches)
+                losses, failed = self.updater(batch, step)
+                self.step, last = step + 1, step + 1 == solver.MAX_ITER
+                streak = streak + 1 if failed else 0
+                if failed:
+                    self.failed_steps += 1
+                    names = some((record["file_name"] for part in batch for record in part), 8)
+                    level = logging.WARNING if self.failed_steps == 1 else logging.INFO
+                    logger.log(
+                        level, "Skipping step %d: %s is not finite on %s.", step, failed[0], names
+                    )
+                    if streak >= min(_STREAK, solver.MAX_ITER):
+                        return False
+                else:
+                    rate = self.updater.optimizers[0].param_groups[0]["lr"]
+                    storage.put_scalars(**losses, time=time.perf_counter() - started)
+                    storage.put_scalar("lr", rate, smoothing_hint=False)
+                if self.step % _LOG_PERIOD == 0 or last:
+                    logger.info(
+                        "Step %d: %s",
+                        self.step,
+                        ", ".join(f"{k} {v:.4g}" for k, v in losses.items()),
+                    )
+                    for writer in writers:
+                        writer.write()
+                stop = bool(all_sum(torch.tensor(int(self._stop), device=self.model.device)))
+                # Never replace the last good state in the middle of a streak.
+                if not failed and (stop or last or self.step % solver.CHECKPOINT_PERIOD == 0):
+                    self.save()
+                if stop:
+                    raise Interrupted(f"Stopped after step {self.step}. Continue with --resume.")
+        return True
+
+    @contextmanager
+    def _stopping_on_signals(self) -> Iterator[None]:
+        """Ctrl-C and SIGTERM let the step finish and save."""
+
+        def ask(number: int, frame: object) -> None:
+            self._stop = True
+
+        with ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    stack.callback(signal.signal, number, signal.signal(number, ask))
+            yield

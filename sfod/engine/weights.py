@@ -1,0 +1,202 @@
+"""Reading model files without running code from them, and writing the plain export."""
+
+import pickle
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.checkpoint.c2_model_loading import align_and_update_state_dicts
+from detectron2.config import CfgNode
+from detectron2.utils.file_io import PathManager
+from torch import Tensor
+
+from sfod.data.dataset import require
+from sfod.errors import SfodError, some
+from sfod.files import atomic_write
+from sfod.modeling import TimmClassifier
+from sfod.modeling.plain import build_plain, load_strictly
+from sfod.modeling.pretrained import SCHEME, load_imagenet
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Weights:
+    """What a `MODEL.WEIGHTS` holds. `state` is None for ImageNet weights by name, and for none.
+
+    Attributes:
+        backbone_only: detectron2's ImageNet files, whose keys are matched by their endings.
+    """
+
+    origin: str
+    state: dict[str, Tensor] | None = None
+    classes: Sequence[str] = ()
+    preprocessing: Mapping[str, Any] = field(default_factory=dict)
+    source_statistics: Mapping[str, Tensor] = field(default_factory=dict)
+    selection: str = "as given"
+    backbone_only: bool = False
+
+
+class _ArrayUnpickler(pickle.Unpickler):
+    """Builds arrays and plain containers, and refuses everything else."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        numpy = module.split(".")[0] == "numpy"
+        if numpy and module.endswith(("core.multiarray", "core.numeric")):
+            builders = (
+                np.zeros(0).__reduce__(),
+                np.float32(0).__reduce__(),
+                np.zeros(1).__reduce_ex__(5),
+            )
+            for builder, *_ in builders:
+                if getattr(builder, "__name__", None) == name:
+                    return builder
+        plain = {
+            ("numpy", "ndarray"),
+            ("numpy", "dtype"),
+            ("collections", "OrderedDict"),
+            ("_codecs", "encode"),
+        }
+        if (module, name) in plain:
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"it holds {module}.{name}")
+
+
+def read_file(path: Path) -> Any:
+    """The tensors, arrays and plain values in a .pth or .pkl file."""
+    try:
+        if path.suffix == ".pkl":
+            with path.open("rb") as file:
+                return _ArrayUnpickler(file, encoding="latin1").load()
+        # Trainers leave NumPy numbers, such as a best score, beside the weights.
+        scalar = np.float32(0).__reduce__()[0]
+        numbers = [type(np.dtype(kind)) for kind in ("float32", "float64", "int32", "int64")]
+        allowed: list[Any] = [scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *numbers]
+        with torch.serialization.safe_globals(allowed):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        lines = str(error).splitlines() or [type(error).__name__]
+        cause = next((line for line in lines if "Unsupported" in line), lines[0]).split(". ")[0]
+        raise SfodError(
+            f"Cannot load {path}: {cause.strip()}.\nThe file is damaged, or holds more than "
+            f"weights; sfod does not run code from a checkpoint."
+        ) from error
+
+
+def read_weights(origin: str) -> Weights:
+    """Read `MODEL.WEIGHTS`. Of a teacher-student checkpoint, the teacher."""
+    if not origin or origin.startswith(SCHEME):
+        return Weights(origin)
+    path = Path(origin).expanduser()
+    if "://" in origin:
+        try:
+            path = Path(PathManager.get_local_path(origin))
+        except (OSError, AssertionError) as error:
+            raise SfodError(f"Cannot download {origin}: {error}") from error
+    config = Path("configs", f"{path.parent.name}.yaml")
+    train = (
+        f"Train them with `sfod train --config-file {config}`, or give"
+        if config.exists()
+        else "Give"
+    )
+    content = read_file(require(path, "the weights", f"{train} a .pth or .pkl file of your own."))
+    if not isinstance(content, dict):
+        raise SfodError(f"{path} holds a {type(content).__name__}, not named weights.")
+    if content.get("format_version", 0) > FORMAT_VERSION:
+        raise SfodError(f"{path} was written by a newer sfod. Upgrade sfod to read it.")
+    state = next(
+        (content[key] for key in ("ema", "model", "state_dict", "blobs") if content.get(key)),
+        content,
+    )
+    arrays = {k: v for k, v in state.items() if isinstance(v, Tensor | np.ndarray)}
+    return Weights(
+        origin,
+        _unwrap(
+            {key: v if isinstance(v, Tensor) else torch.tensor(v) for key, v in arrays.items()}
+        ),
+        content.get("classes", ()),
+        content.get("preprocessing", {}),
+        content.get("source_statistics", {}),
+        content.get("selection", "as given"),
+        path.suffix == ".pkl" and content.get("matching_heuristics", "model" not in content),
+    )
+
+
+def _unwrap(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The plain model inside the wrappers of DDP, ALDI, Adaptive Teacher or sfod's resume files."""
+    for prefix in ("module.", "model.", "modelTeacher.", "teacher.", "student.", "module."):
+        inner = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+        state = inner or state
+    return {
+        k: v for k, v in state.items() if not k.startswith(("D_img.", "img_align.", "ins_align."))
+    }
+
+
+def preprocessing(cfg: CfgNode) -> dict[str, Any]:
+    """The settings that weights are useless without."""
+    return {
+        "INPUT.FORMAT": cfg.INPUT.FORMAT,
+        "MODEL.PIXEL_MEAN": [float(x) for x in cfg.MODEL.PIXEL_MEAN],
+        "MODEL.PIXEL_STD": [float(x) for x in cfg.MODEL.PIXEL_STD],
+    }
+
+
+def load_model(cfg: CfgNode, weights: Weights, trained: bool = True) -> Any:
+    """The plain model in evaluation mode. If `trained`, the weights must cover all of it."""
+    if trained and (weights.state is None or weights.backbone_only):
+        given = f"'{weights.origin}' holds only a backbone" if weights.origin else "none are given"
+        raise SfodError(f"This needs a trained model's weights, but {given}. Set MODEL.WEIGHTS.")
+    for key, value in preprocessing(cfg).items():
+        if weights.preprocessing.get(key, value) != value:
+            raise SfodError(
+                f"{weights.origin} was trained with {key} {weights.preprocessing[key]}, but the "
+                f"config has {value}."
+            )
+    model = build_plain(cfg)
+    if weights.state is not None:
+        state = _complete(model, weights.state) if weights.backbone_only else weights.state
+        if isinstance(model, TimmClassifier):
+            state = model.own_keys(state)
+        load_strictly(model, state, weights.origin)
+    elif weights.origin:
+        load_imagenet(cfg, model)
+    return model.eval()
+
+
+def _complete(model: Any, backbone: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The model's fresh weights with a Caffe2-style ImageNet backbone laid over them."""
+    own = model.state_dict()
+    caffe2 = any(key.endswith("_w") for key in backbone)
+    backbone = {key: value for key, value in backbone.items() if not key.endswith("_momentum")}
+    matched = align_and_update_state_dicts(own, backbone, c2_conversion=caffe2)
+    trunk = [k for k in own if k.endswith("weight") and (".stem." in k or ".res" in k)]
+    if missing := [key for key in trunk if key not in matched]:
+        raise SfodError(f"The ImageNet weights do not fit the backbone. Missing: {some(missing)}")
+    return {key: matched.get(key, value) for key, value in own.items()}
+
+
+def save_file(path: Path, content: Mapping[str, Any]) -> None:
+    """Write a .pth file whole or not at all."""
+    try:
+        with atomic_write(path) as file:
+            torch.save({"format_version": FORMAT_VERSION, **content}, file)
+    except (OSError, RuntimeError) as error:  # torch reports a full disk as either
+        raise SfodError(f"Cannot write {path}: {error}\nEarlier checkpoints are intact.") from error
+
+
+def export(path: Path, cfg: CfgNode, weights: Weights) -> None:
+    """Write a plain detectron2 checkpoint."""
+    save_file(
+        path,
+        {
+            "model": weights.state,
+            "classes": list(weights.classes),
+            "preprocessing": preprocessing(cfg),
+            "source_statistics": dict(weights.source_statistics),
+            "started_from": cfg.MODEL.WEIGHTS,
+            "selection": weights.selection,
+        },
+    )

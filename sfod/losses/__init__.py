@@ -1,0 +1,54 @@
+"""Adaptation losses over `Rows`. They need PyTorch alone."""
+
+from sfod.losses.adversarial import ClassifierDiscrepancy, scale_gradient
+from sfod.losses.clustering import LocalStructure
+from sfod.losses.confidence import (
+    ClassDistribution,
+    InformationEntropy,
+    diversity,
+    entropy,
+    hard_likelihood_ratio,
+    information_maximization,
+    maximum_squares,
+    soft_likelihood_ratio,
+)
+from sfod.losses.discrepancy import MMD, Coral
+from sfod.losses.open_set import OpenSet, one_vs_all, open_set_entropy
+from sfod.losses.pseudo_label import (
+    CentroidPseudoLabel,
+    SoftPseudoLabel,
+    generalized_cross_entropy,
+    hard_pseudo_label,
+)
+from sfod.losses.restoration import FeatureRestoration, statistics_distance
+from sfod.losses.rows import Loss, Rows
+from sfod.losses.selective import SelectiveEntropy, SelectiveSelfTraining
+
+__all__ = [
+    "MMD",
+    "CentroidPseudoLabel",
+    "ClassDistribution",
+    "ClassifierDiscrepancy",
+    "Coral",
+    "FeatureRestoration",
+    "InformationEntropy",
+    "LocalStructure",
+    "Loss",
+    "OpenSet",
+    "Rows",
+    "SelectiveEntropy",
+    "SelectiveSelfTraining",
+    "SoftPseudoLabel",
+    "diversity",
+    "entropy",
+    "generalized_cross_entropy",
+    "hard_likelihood_ratio",
+    "hard_pseudo_label",
+    "information_maximization",
+    "maximum_squares",
+    "one_vs_all",
+    "open_set_entropy",
+    "scale_gradient",
+    "soft_likelihood_ratio",
+    "statistics_distance",
+]

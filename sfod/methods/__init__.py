@@ -1,0 +1,6 @@
+"""What happens around the training steps. Most methods are a recipe over the one `Method`."""
+
+from sfod.methods.base import Method, build_method
+from sfod.methods.domains import Domains
+
+__all__ = ["Domains", "Method", "build_method"]

@@ -1,0 +1,171 @@
+"""The method interface, and the method that recipes configure."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from sfod.data.loader import Loader
+from sfod.errors import SfodError
+from sfod.losses import FeatureRestoration, Rows
+from sfod.methods.domains import Domains
+from sfod.methods.optimizers import build_optimizers
+from sfod.modeling import Learner
+from sfod.modeling.adapters import Pass
+from sfod.modeling.norms import NO_STATISTICS, measure_statistics, statistics_layers
+from sfod.progress import track
+from sfod.registry import METHODS, enabled
+
+logger = logging.getLogger(__name__)
+
+
+@METHODS.register("standard")
+class Method(nn.Module):
+    """The stages of a run. The trainer owns the loop, and the model owns the losses.
+
+    A subclass overrides the stages that it needs. Its buffers are saved with the run, and its
+    constructor takes its config arguments.
+    """
+
+    cfg: CfgNode
+    domains: Domains
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def check(self, model: Learner) -> None:
+        """Refuse a run that cannot work, before anything is written."""
+        cfg, source, target = self.cfg, self.domains.source, self.domains.target
+        if cfg.SFOD.NORM.REQUIRED and not statistics_layers(model.student):
+            raise SfodError(f"The method '{cfg.SFOD.RECIPE}' cannot work: {NO_STATISTICS}")
+        needs_both = "source" in model.needs or ("reference" in model.needs and not model.taught)
+        if needs_both and (source is None or target is None):
+            name = model.needs.get("source") or model.needs["reference"]
+            raise SfodError(
+                f"The loss '{name}' is not source-free. It needs labelled images in "
+                f"DATASETS.TRAIN beside the unlabelled ones in SFOD.TARGET."
+            )
+        if cfg.SOLVER.MAX_ITER and source is None and not model.objective.losses:
+            raise SfodError("No loss to train with. Name a method, or losses in SFOD.LOSSES.")
+
+    def prepare(self, model: Learner, source_statistics: Mapping[str, Tensor]) -> None:
+        """Before the first step; not on resuming. `source_statistics` come from the checkpoint."""
+        for name, loss in model.objective.losses.items():
+            if isinstance(loss, FeatureRestoration):
+                self._fit_source(model, name, loss, source_statistics)
+        if self.cfg.SFOD.NORM.BLEND > 0 and self.domains.target is not None:
+            if statistics_layers(model.student):
+                self.adapt_statistics(model)
+                model.reset_teacher()
+            else:
+                logger.warning("Adapting without the statistics step: %s", NO_STATISTICS)
+        for views in (model.views, model.committee_views):
+            views.prepare(
+                lambda: (x for run in self.survey(model, "Mean image") for x in run.images)
+            )
+
+    def adapt_statistics(self, model: Learner) -> None:
+        """The statistics step."""
+        with evaluating(model):
+            passes = self.survey(model, "Target statistics")
+            measure_statistics(model.student, passes, model.rois, self.cfg.SFOD.NORM.BLEND)
+
+    def optimizers(self, model: Learner) -> list[Optimizer]:
+        """Choose what trains. All the optimisers step after each backward pass."""
+        return build_optimizers(self.cfg, model)
+
+    def before_step(self, model: Learner, step: int) -> None:
+        """Refresh the losses whose state is due."""
+        for name, loss in model.objective.losses.items():
+            if (period := getattr(loss, "refresh_period", 0)) and step % period == 0:
+                with evaluating(model):
+                    loss.refresh(
+                        lambda name=name: self.rows(model, name in model.objective.foreground)
+                    )
+
+    def after_step(self, model: Learner, step: int) -> None:
+        """Move the teacher. Trained from labels alone, it starts by following closely."""
+        if (step + 1) % self.cfg.SFOD.EMA_PERIOD == 0:
+            ramp = (step + 1) / (step + 10) if self.domains.target is None else 1
+            model.update_teacher(min(model.ema, ramp) if model.ema < 1 else 1)
+
+    def finish(self, model: Learner) -> dict[str, Tensor]:
+        """After the last step. Returns the source statistics that the checkpoint is to carry."""
+        with evaluating(model):
+            trained = self.cfg.SOLVER.MAX_ITER > 0
+            if trained and model.batch_statistics and statistics_layers(model.exported):
+                # The running averages describe augmented batches and earlier weights.
+                passes = self.survey(model, "Final statistics", model.exported)
+                measure_statistics(model.exported, passes, model.rois)
+            if self.domains.target is not None:
+                return {}
+            adapter = model.adapter
+            record = FeatureRestoration(
+                adapter.num_classes(self.cfg), adapter.feature_dim(model.student)
+            )
+            rows = list(self.rows(model, adapter.task == "detection", model.exported, most=2048))
+            record.to(model.device).fit(lambda: rows)
+            return {key: value.cpu() for key, value in record.state_dict().items()}
+
+    def survey(
+        self, model: Learner, purpose: str, network: Any = None, loader: Loader | None = None
+    ) -> Iterator[Pass]:
+        """Passes over a fixed sample of plain images; by default the student's, on the target."""
+        loader, network = loader or self.domains.deployed, network or model.student
+        images = min(self.cfg.SFOD.SURVEY_IMAGES, len(loader))
+        size = max(self.cfg.SOLVER.IMS_PER_BATCH // self.cfg.SFOD.ACCUMULATE, 2)
+        for batch in track(loader.survey(images, size), purpose, -(-images // size)):
+            yield model.run(network, batch)
+
+    def rows(
+        self,
+        model: Learner,
+        foreground: bool,
+        network: Any = None,
+        loader: Loader | None = None,
+        most: int = 2**62,
+    ) -> Iterator[Rows]:
+        """The rows of a `survey`, thinned evenly to about `most` a batch."""
+        for run in self.survey(model, "Feature statistics", network, loader):
+            rows = run.rows(run.sites(run.windows, model.rois))
+            yield (rows.foreground() if foreground else rows).thinned(most)
+
+    def _fit_source(
+        self, model: Learner, name: str, loss: FeatureRestoration, stored: Mapping[str, Tensor]
+    ) -> None:
+        if self.domains.source is not None:
+            foreground = name in model.objective.foreground
+            with evaluating(model):
+                loss.fit(lambda: self.rows(model, foreground, loader=self.domains.source))
+        elif "low" in stored and stored["low"].shape == loss.low.shape:
+            loss.load_state_dict(stored)
+        else:
+            raise SfodError(
+                f"The loss '{name}' needs histograms recorded on the source, and these weights "
+                f"carry none. Source training with sfod records them, even with SOLVER.MAX_ITER 0."
+            )
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients, then back to the mode that it was in."""
+    training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(training)
+
+
+def build_method(cfg: CfgNode, domains: Domains) -> Method:
+    """The method that `SFOD.METHOD` names."""
+    name, arguments = next(iter(enabled(cfg.SFOD.METHOD).items()), ("standard", {}))
+    method = METHODS.build(name, arguments)
+    method.cfg, method.domains = cfg, domains
+    return method.to(cfg.MODEL.DEVICE)

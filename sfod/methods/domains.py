@@ -1,0 +1,62 @@
+"""The data of a run."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from detectron2.config import CfgNode
+
+from sfod.data.catalog import open_dataset, target_files
+from sfod.data.classes import Labels
+from sfod.data.loader import Input, LabeledLoader, Loader
+from sfod.errors import SfodError
+from sfod.modeling.plain import adapter_for
+
+
+def open_labels(cfg: CfgNode, name: str, classes: Sequence[str]) -> Labels:
+    """A labelled data set in the model's classes."""
+    task = adapter_for(cfg).task
+    dataset = open_dataset(name, task, cfg.SFOD.DATASETS)
+    if dataset.task != task:
+        raise SfodError(f"{name} is labelled for {dataset.task}, but the model does {task}.")
+    return Labels(dataset, classes, cfg.SFOD.CLASS_MAP)
+
+
+@dataclass
+class Domains:
+    """The labelled source, the unlabelled target, or both. The target has only file names."""
+
+    source: LabeledLoader | None
+    target: Loader | None
+
+    @classmethod
+    def open(cls, cfg: CfgNode, classes: Sequence[str]) -> "Domains":
+        """`DATASETS.TRAIN` and `SFOD.TARGET`."""
+        if not cfg.DATASETS.TRAIN and not cfg.SFOD.TARGET:
+            raise SfodError(
+                "Nothing to train on. Name unlabelled images in SFOD.TARGET, or labelled ones in "
+                "DATASETS.TRAIN."
+            )
+        labeled = [open_labels(cfg, name, classes) for name in cfg.DATASETS.TRAIN]
+        files = [file for name in cfg.SFOD.TARGET for file in target_files(name, cfg.SFOD.DATASETS)]
+        return cls(
+            LabeledLoader(cfg, labeled) if labeled else None, Loader(cfg, files) if files else None
+        )
+
+    @property
+    def loaders(self) -> list[Loader]:
+        """Those that the run has, source first."""
+        return [loader for loader in (self.source, self.target) if loader is not None]
+
+    @property
+    def deployed(self) -> Loader:
+        """The domain that the result is for: the target if there is one."""
+        return self.loaders[-1]
+
+    @property
+    def skipped(self) -> list[str]:
+        """The unreadable images that this process has passed over."""
+        return sorted(file for loader in self.loaders for file in loader.skipped.copy())
+
+    def batches(self, batch_size: int, start: int) -> Iterator[Sequence[list[Input]]]:
+        """For each step from `start` on, one batch from each domain."""
+        return zip(*(loader.training(batch_size, start) for loader in self.loaders))

@@ -1,0 +1,21 @@
+"""Meta-architectures, and the adapters through which they reach a user's model."""
+
+from sfod.modeling import adapters, alignment, backbones, discriminators, labelers, terms
+from sfod.modeling.classifier import TimmClassifier
+from sfod.modeling.meta_arch import DAFasterRCNN, Learner, MeanTeacherRCNN
+from sfod.modeling.step import Step, Term
+
+__all__ = [
+    "DAFasterRCNN",
+    "Learner",
+    "MeanTeacherRCNN",
+    "Step",
+    "Term",
+    "TimmClassifier",
+    "adapters",
+    "alignment",
+    "backbones",
+    "discriminators",
+    "labelers",
+    "terms",
+]

@@ -1,0 +1,142 @@
+"""Faster, Mask, Keypoint and Cascade R-CNN, on a pyramid or a single map."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.modeling.poolers import assign_boxes_to_levels
+from detectron2.structures import Boxes, Instances
+from torch import Tensor, nn
+
+from sfod.modeling.adapters.detector import (
+    MATCH_IOU,
+    BoxOutputs,
+    BoxSites,
+    DetectorPass,
+    best_overlap,
+)
+from sfod.registry import ADAPTERS
+
+_ANCHOR_IGNORE_IOU = 0.3  # below it, detectron2 calls an anchor background
+
+
+def _first(stages: Any) -> Any:
+    """A cascade's first stage, which is the one that sees the proposals; or the only one."""
+    return stages[0] if isinstance(stages, nn.ModuleList) else stages
+
+
+@contextmanager
+def _boxes_only(heads: Any) -> Iterator[None]:
+    """Mask and keypoint heads have no labels here. They keep their weights."""
+    on = [name for name in ("mask_on", "keypoint_on") if getattr(heads, name, False)]
+    vars(heads).update(dict.fromkeys(on, False))
+    try:
+        yield
+    finally:
+        vars(heads).update(dict.fromkeys(on, True))
+
+
+@ADAPTERS.register("GeneralizedRCNN")
+class RCNNPass(DetectorPass):
+    @staticmethod
+    def num_classes(cfg: CfgNode) -> int:
+        return cfg.MODEL.ROI_HEADS.NUM_CLASSES
+
+    @staticmethod
+    def feature_dim(model: Any) -> int:
+        return _first(model.roi_heads.box_predictor).cls_score.in_features
+
+    @staticmethod
+    def levels(model: Any) -> list[str]:
+        return list(
+            dict.fromkeys([*model.roi_heads.in_features, *model.proposal_generator.in_features])
+        )
+
+    @cached_property
+    def _rpn(self) -> tuple[list[Boxes], list[Tensor], list[Tensor]]:
+        """For each level: A anchors, objectness [B, A] and deltas [B, A, 4]."""
+        rpn = self.model.proposal_generator
+        maps = [self.maps[name] for name in rpn.in_features]
+        logits, deltas = rpn.rpn_head(maps)
+        return (
+            rpn.anchor_generator(maps),
+            [x.float().permute(0, 2, 3, 1).flatten(1) for x in logits],
+            [x.float().permute(0, 2, 3, 1).reshape(len(x), -1, 4) for x in deltas],
+        )
+
+    @cached_property
+    def _proposals(self) -> list[Instances]:
+        return self.model.proposal_generator.predict_proposals(*self._rpn, self.sizes)
+
+    @property
+    def _pooler(self) -> Any:
+        heads = self.model.roi_heads
+        return heads.pooler if hasattr(heads, "res5") else heads.box_pooler
+
+    def _head(self, boxes: list[Boxes]) -> BoxOutputs:
+        heads = self.model.roi_heads
+        pooled = self._pooler([self.maps[name] for name in heads.in_features], boxes)
+        if hasattr(heads, "res5"):
+            features = heads.res5(pooled).mean(dim=(2, 3))
+        else:
+            features = _first(heads.box_head)(pooled).flatten(1)
+        logits, deltas = _first(heads.box_predictor)(features)
+        return BoxOutputs(logits.float(), features, deltas.float().unflatten(1, (-1, 4)))
+
+    @cached_property
+    def _on_proposals(self) -> BoxOutputs:
+        return self._head([proposals.proposal_boxes for proposals in self._proposals])
+
+    def candidates(self, count: int) -> list[Tensor]:
+        return [proposals.proposal_boxes.tensor for proposals in self._proposals]
+
+    def predict(self, sites: BoxSites) -> BoxOutputs:
+        if sites.owner is not self or "_on_proposals" not in vars(self):
+            return self._head(self.view_boxes(sites))
+        counts, known = [len(proposals) for proposals in self._proposals], self._on_proposals
+        rows = torch.cat([index + sum(counts[:i]) for i, index in enumerate(sites.indices)])
+        return BoxOutputs(known.logits[rows], known.features[rows], known.deltas[rows])
+
+    def site_levels(self, sites: BoxSites) -> Tensor:
+        pooler = self._pooler
+        return assign_boxes_to_levels(
+            self.view_boxes(sites),
+            pooler.min_level,
+            pooler.max_level,
+            pooler.canonical_box_size,
+            pooler.canonical_level,
+        )
+
+    def detections(self) -> list[Instances]:
+        heads = self.model.roi_heads
+        if isinstance(heads.box_predictor, nn.ModuleList):
+            with _boxes_only(heads):
+                return heads(self.padded, self.maps, self._proposals)[0]
+        predictions = (self._on_proposals.logits, self._on_proposals.deltas.flatten(1))
+        return heads.box_predictor.inference(predictions, self._proposals)[0]
+
+    def box_losses(
+        self, objects: list[Instances], ignored: list[Tensor], heads: bool
+    ) -> dict[str, Tensor]:
+        rpn = self.model.proposal_generator
+        anchors, logits, deltas = self._rpn
+        labels, matched = rpn.label_and_sample_anchors(anchors, objects)
+        all_anchors = Boxes.cat(anchors).tensor
+        for image_labels, regions in zip(labels, ignored):
+            negatives = (image_labels == 0).nonzero()[:, 0]
+            overlap, _ = best_overlap(all_anchors[negatives], regions)
+            image_labels[negatives[overlap > _ANCHOR_IGNORE_IOU]] = -1
+        losses = rpn.losses(anchors, logits, labels, deltas, matched)
+        if not heads:
+            return losses
+
+        proposals = []
+        for found, truth, regions in zip(self._proposals, objects, ignored):
+            boxes = found.proposal_boxes.tensor
+            on_object = best_overlap(boxes, truth.gt_boxes.tensor)[0] >= MATCH_IOU
+            proposals.append(found[on_object | (best_overlap(boxes, regions)[0] < MATCH_IOU)])
+        with _boxes_only(self.model.roi_heads):
+            return losses | self.model.roi_heads(self.padded, self.maps, proposals, objects)[1]

@@ -1,0 +1,58 @@
+"""VGG-16, and the bridge from sfod's backbone registry to detectron2's."""
+
+from collections.abc import Sequence
+
+from detectron2.config import CfgNode
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import BACKBONE_REGISTRY, Backbone
+from torch import Tensor, nn
+
+from sfod.registry import BACKBONES
+
+
+def _expose(name: str) -> None:
+    """Let `MODEL.BACKBONE.NAME: name` build it, with its arguments from `SFOD.BACKBONES`."""
+
+    def build(cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
+        arguments = cfg.get("SFOD", {}).get("BACKBONES", {}).get(name) or {}
+        return BACKBONES.build(name, arguments, cfg=cfg, input_shape=input_shape)
+
+    build.__name__ = name
+    BACKBONE_REGISTRY.register(build)
+
+
+BACKBONES.listeners.append(_expose)
+
+
+@BACKBONES.register("vgg16")
+class VGG16(Backbone):
+    """VGG-16 without its last pooling, giving "conv5" at stride 16, in torchvision's key names.
+
+    Args:
+        frozen_blocks: how many of the five blocks do not train.
+    """
+
+    def __init__(
+        self,
+        batch_norm: bool = False,
+        frozen_blocks: int = 2,
+        widths: Sequence[int] = (64, 128, 256, 512, 512),
+    ) -> None:
+        super().__init__()
+        self.features, channels = nn.Sequential(), 3
+        for block, (width, depth) in enumerate(zip(widths, (2, 2, 3, 3, 3), strict=True)):
+            if block:
+                self.features.append(nn.MaxPool2d(2))
+            for _ in range(depth):
+                conv, channels = nn.Conv2d(channels, width, 3, padding=1), width
+                nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
+                norm = [nn.BatchNorm2d(width)] if batch_norm else []
+                self.features.extend([conv, *norm, nn.ReLU(inplace=True)])
+            if block < frozen_blocks:
+                self.features.requires_grad_(False)
+        self._out_features = ["conv5"]
+        self._out_feature_channels = {"conv5": channels}
+        self._out_feature_strides = {"conv5": 16}
+
+    def forward(self, x: Tensor) -> dict[str, Tensor]:
+        return {"conv5": self.features(x)}

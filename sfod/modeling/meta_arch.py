@@ -1,0 +1,187 @@
+"""The meta-architectures: a plain model, with what training it needs around it."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.modeling import META_ARCH_REGISTRY
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.module import _IncompatibleKeys
+
+from sfod.config import recipe_component
+from sfod.data.loader import Input
+from sfod.errors import SfodError
+from sfod.modeling.adapters import DetectorPass, Pass
+from sfod.modeling.norms import statistics_layers, thaw
+from sfod.modeling.objective import Objective
+from sfod.modeling.plain import adapter_for, build_plain, load_strictly
+from sfod.modeling.step import Step
+from sfod.modeling.viewing import Views
+from sfod.registry import DISCRIMINATORS, LABELERS, enabled
+
+
+@META_ARCH_REGISTRY.register()
+class Learner(nn.Module):
+    """Any model with an adapter, trained by its own losses on labelled inputs and by
+    `SFOD.LOSSES` on the others. In evaluation mode it predicts as the model it would export.
+
+    Args:
+        student: the plain model, if it is built and loaded already.
+    """
+
+    default_recipe: ClassVar[str] = ""  # gives the components where the config names no loss
+
+    def __init__(self, cfg: CfgNode, student: nn.Module | None = None) -> None:
+        super().__init__()
+        sfod = cfg.SFOD
+        recipe = sfod.RECIPE or ("" if sfod.LOSSES else self.default_recipe)
+
+        def slot(name: str) -> dict[str, dict[str, Any]]:
+            return enabled(recipe_component(cfg, recipe, name))
+
+        self.adapter: type[Pass] = adapter_for(cfg)
+        self.student: Any = build_plain(cfg) if student is None else student
+        self.plain_keys = list(self.student.state_dict())
+        self.rois = sfod.ROIS or cfg.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE
+        self.committee_size = sfod.COMMITTEE_SIZE
+        self.batch_statistics = sfod.NORM.BATCH_STATISTICS
+        if sfod.SCOPE == "norm":
+            thaw(self.student)
+
+        bgr, batch_size = cfg.INPUT.FORMAT == "BGR", cfg.SOLVER.IMS_PER_BATCH
+        self.views = Views(slot("VIEWS"), bgr, batch_size)
+        self.committee_views = Views(slot("COMMITTEE_VIEWS"), bgr, batch_size)
+        self.objective = Objective(
+            slot("LOSSES"),
+            self.adapter.task == "detection",
+            self.adapter.num_classes(cfg),
+            feature_dim=self.adapter.feature_dim(self.student),
+            student=self.student,
+        )
+        self.needs = self.objective.needs
+        if "detector" in self.needs and self.adapter.task != "detection":
+            raise SfodError(f"The loss '{self.needs['detector']}' is for detectors only.")
+        self.labeler = None
+        if "labeler" in self.needs:
+            self.labeler = LABELERS.build(*_only(slot("LABELER"), "threshold"))
+        self._build_discriminators(slot("IMAGE_DISCRIMINATOR"), slot("INSTANCE_DISCRIMINATOR"))
+
+        self.ema = sfod.EMA
+        self.teacher: Any = None
+        if self.ema > 0 or self.labeler is not None:
+            self.teacher = copy.deepcopy(self.student).requires_grad_(False)
+        # Whether the rows come with a prediction on the plain images.
+        self.taught = "teacher" in self.needs or (self.teacher is not None and bool(sfod.TARGET))
+        self.train()
+
+    def _build_discriminators(self, image: Mapping[str, Any], instance: Mapping[str, Any]) -> None:
+        self.image_discriminators = nn.ModuleDict()
+        self.instance_discriminators = nn.ModuleList()
+        self.strides: dict[str, int] = {}
+        if not issubclass(self.adapter, DetectorPass):
+            return
+        shapes = self.student.backbone.output_shape()
+        self.strides = {name: shapes[name].stride for name in self.adapter.levels(self.student)}
+        if "image_discriminator" in self.needs:
+            for level in self.strides:
+                self.image_discriminators[level] = DISCRIMINATORS.build(
+                    *_only(image, "pointwise"), channels=shapes[level].channels
+                )
+        if "instance_discriminator" in self.needs:
+            name, arguments = _only(instance, "mlp")
+            channels = self.adapter.feature_dim(self.student)
+            # A pyramid's top level only proposes; its RoIs are pooled from the ones below.
+            count = 1 if arguments.pop("shared", False) else max(len(self.strides) - 1, 1)
+            for _ in range(count):
+                judge = DISCRIMINATORS.build(name, arguments, channels=channels)
+                self.instance_discriminators.append(judge)
+
+    @property
+    def device(self) -> torch.device:
+        return self.student.pixel_mean.device
+
+    @property
+    def exported(self) -> Any:
+        """The plain model that is scored and saved: the teacher if it follows the student."""
+        return self.teacher if 0 < self.ema < 1 else self.student
+
+    def plain_state(self) -> dict[str, Tensor]:
+        """The exported model's weights, under exactly the keys of the source model."""
+        state = self.exported.state_dict()
+        return {key: state[key].detach().cpu().contiguous().clone() for key in self.plain_keys}
+
+    def load_state_dict(  # type: ignore[override]
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> _IncompatibleKeys:
+        """Load its own state or, always strictly, a plain model's into student and teacher."""
+        if any(key.startswith("student.") for key in state_dict):
+            return super().load_state_dict(state_dict, strict, assign)
+        load_strictly(self.student, state_dict, "The checkpoint")
+        self.reset_teacher()
+        return _IncompatibleKeys([], [])
+
+    def reset_teacher(self) -> None:
+        """Make the teacher a copy of the student."""
+        if self.teacher is not None:
+            self.teacher.load_state_dict(self.student.state_dict())
+
+    @torch.no_grad()
+    def update_teacher(self, ema: float) -> None:
+        """teacher <- ema · teacher + (1 - ema) · student, norm statistics included."""
+        if self.teacher is not None and ema < 1:
+            teacher, student = (
+                [x for x in (*model.parameters(), *model.buffers()) if x.is_floating_point()]
+                for model in (self.teacher, self.student)
+            )
+            torch._foreach_lerp_(teacher, student, 1 - ema)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.teacher is not None:
+            self.teacher.eval()
+        live = set(statistics_layers(self.student).values()) if self.batch_statistics else set()
+        for layer in self.student.modules():
+            if isinstance(layer, _BatchNorm) and layer not in live:
+                layer.eval()
+        return self
+
+    def run(self, model: nn.Module, inputs: Sequence[Input], views: Views | None = None) -> Pass:
+        """A pass of the student or teacher over `inputs`, or over their views."""
+        images = [record["image"].to(self.device, non_blocking=True) for record in inputs]
+        return self.adapter(model, *(views(images) if views else (images,)))
+
+    def forward(self, batched_inputs: Sequence[Input]) -> Any:
+        if not self.training:
+            return self.exported(batched_inputs)
+        step, losses = Step(self, batched_inputs), {}
+        if step.labeled:
+            key = self.adapter.label_key
+            losses = step.source.supervised([record[key] for record in step.labeled])
+        elif "source" in self.needs:
+            raise SfodError(f"The loss '{self.needs['source']}' needs labelled source images.")
+        return losses | self.objective(step)
+
+
+@META_ARCH_REGISTRY.register()
+class MeanTeacherRCNN(Learner):
+    """A detector that learns on strong views from its own moving average on the plain images."""
+
+    default_recipe = "mean_teacher"
+
+
+@META_ARCH_REGISTRY.register()
+class DAFasterRCNN(Learner):
+    """DA-Faster: detection losses on the source, and features that hide the domain.
+
+    Inputs with `instances` are the source. The others get no detection loss.
+    """
+
+    default_recipe = "da_faster"
+
+
+def _only(components: Mapping[str, Any], default: str) -> tuple[str, dict[str, Any]]:
+    name = next(iter(components), default)
+    return name, dict(components.get(name, {}))

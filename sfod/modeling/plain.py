@@ -1,0 +1,68 @@
+"""Building the user's plain model and loading weights into it, whole or not at all."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY
+from detectron2.modeling.roi_heads.fast_rcnn import FastRCNNOutputLayers
+from torch import Tensor, nn
+
+from sfod.errors import SfodError, nearest, some
+from sfod.modeling.adapters import Pass
+from sfod.registry import ADAPTERS
+
+# Keys that hold nothing learnt, and that versions of detectron2 save or leave out.
+_INCIDENTAL = ("num_batches_tracked", "pixel_mean", "pixel_std", "cell_anchors", "loss_normalizer")
+
+
+def adapter_for(cfg: CfgNode) -> type[Pass]:
+    """The adapter of the config's plain model."""
+    adapter: Any = ADAPTERS[cfg.SFOD.DETECTOR]
+    return adapter
+
+
+def build_plain(cfg: CfgNode) -> Any:
+    """The model that `SFOD.DETECTOR` names, with fresh weights, on `MODEL.DEVICE`."""
+    if cfg.MODEL.BACKBONE.NAME not in BACKBONE_REGISTRY:
+        name, known = cfg.MODEL.BACKBONE.NAME, dict(BACKBONE_REGISTRY)
+        raise SfodError(f"Unknown backbone '{name}'. {nearest(name, known)}")
+    try:
+        model = META_ARCH_REGISTRY.get(cfg.SFOD.DETECTOR)(cfg)
+    except (KeyError, AssertionError) as error:
+        raise SfodError(f"detectron2 cannot build the config's model: {error}") from error
+    for module in model.modules():
+        if isinstance(module, FastRCNNOutputLayers):
+            module.register_forward_hook(_to_float32)
+    return model.to(cfg.MODEL.DEVICE, memory_format=torch.channels_last)
+
+
+def _to_float32(module: nn.Module, inputs: Any, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Box arithmetic and losses stay in float32 under autocast."""
+    return tuple(output.float() for output in outputs)
+
+
+def load_strictly(model: nn.Module, state: Mapping[str, Tensor], origin: str) -> None:
+    """Load every weight, or raise and name the keys that do not fit."""
+    own = model.state_dict()
+    wanted, given = (
+        {key: value for key, value in keys.items() if not any(part in key for part in _INCIDENTAL)}
+        for keys in (own, state)
+    )
+    problems = {
+        "Missing": [key for key in wanted if key not in given],
+        "Not in the model": [key for key in given if key not in wanted],
+        "Another shape": [
+            f"{key} {list(value.shape)} for {list(wanted[key].shape)}"
+            for key, value in given.items()
+            if key in wanted and value.shape != wanted[key].shape
+        ],
+        "Not finite": [key for key, value in given.items() if not value.isfinite().all()],
+    }
+    if any(problems.values()):
+        lines = [f"{kind}: {some(keys, 4)}" for kind, keys in problems.items() if keys]
+        advice = "Use the config that these weights were trained with."
+        raise SfodError("\n".join([f"{origin} does not fit the config's model.", *lines, advice]))
+    own.update(given)
+    model.load_state_dict(own)

@@ -1,0 +1,118 @@
+"""One training step's passes, each run at most once, and only if a loss asks for it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from detectron2.structures import Instances
+from detectron2.utils.events import get_event_storage
+from torch import Tensor, nn
+
+from sfod.data.loader import Input
+from sfod.losses import Rows
+from sfod.modeling.adapters import DetectorPass, Pass
+
+if TYPE_CHECKING:
+    from sfod.modeling.meta_arch import Learner
+
+
+class Term(nn.Module):
+    """A loss over a whole `Step`, for what rows cannot say: boxes, feature maps, statistics.
+
+    Attributes:
+        needs: as for `Loss`, and also "detector", "labeler", "image_discriminator" and
+            "instance_discriminator".
+    """
+
+    needs: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self) -> None:
+        super().__init__()
+
+
+class Step:
+    """Inputs with labels are the source; those without are the target.
+
+    With no target at all, losses over rows act on the source.
+    """
+
+    def __init__(self, learner: "Learner", inputs: Sequence[Input]) -> None:
+        key = learner.adapter.label_key
+        self.learner = learner
+        self.labeled = [record for record in inputs if key in record]
+        self.unlabeled = [record for record in inputs if key not in record]
+        self._inputs = self.unlabeled or self.labeled
+
+    @cached_property
+    def student(self) -> Pass:
+        """The student on its view of the target images."""
+        return self.learner.run(self.learner.student, self._inputs, self.learner.views)
+
+    @cached_property
+    def source(self) -> Pass:
+        """The student on the labelled images: on their views, unless the target has those."""
+        return (
+            self.learner.run(self.learner.student, self.labeled) if self.unlabeled else self.student
+        )
+
+    @cached_property
+    def teacher(self) -> Pass:
+        """The teacher on the plain target images. Read it under `torch.no_grad()`."""
+        learner = self.learner
+        return learner.run(
+            learner.student if learner.teacher is None else learner.teacher, self._inputs
+        )
+
+    @cached_property
+    def pseudo_labels(self) -> list[Instances]:
+        """The labeller's targets on the plain target images."""
+        assert isinstance(self.teacher, DetectorPass) and self.learner.labeler is not None
+        with torch.no_grad():
+            targets = [self.learner.labeler(found) for found in self.teacher.detections()]
+        count = sum(int((target.gt_classes >= 0).sum()) for target in targets)
+        get_event_storage().put_scalar("pseudo_labels_per_image", count / len(targets))
+        return targets
+
+    @cached_property
+    def sites(self) -> Any:
+        """Where target rows are taken: where the teacher looks, if there is one."""
+        if not self.learner.taught:
+            return self.student.sites(self.student.windows, self.learner.rois)
+        if self.learner.labeler is not None:
+            _ = self.pseudo_labels  # first, so that the rows reuse that pass of the head
+        with torch.no_grad():
+            return self.teacher.sites(self.student.windows, self.learner.rois)
+
+    @cached_property
+    def source_sites(self) -> Any:
+        """Where source rows are taken, by the same label-free rule."""
+        return self.source.sites(self.source.windows, self.learner.rois)
+
+    @cached_property
+    def teacher_rows(self) -> Rows:
+        """The teacher's predictions at the sites."""
+        sites = self.sites
+        with torch.no_grad():
+            return self.teacher.rows(sites)
+
+    @cached_property
+    def rows(self) -> Rows:
+        """The student's predictions at the sites, with every part that some loss needs."""
+        learner, rows = self.learner, self.student.rows(self.sites)
+        if rows.groups is not None:
+            ids = [record.get("index", i) for i, record in enumerate(self._inputs)]
+            rows = replace(rows, groups=rows.groups.new_tensor(ids)[rows.groups])
+        if learner.taught:
+            rows = replace(rows, teacher=self.teacher_rows)
+        if "committee" in learner.needs:
+            members = (
+                learner.run(learner.student, self._inputs, learner.committee_views)
+                for _ in range(learner.committee_size)
+            )
+            rows = replace(rows, committee=tuple(member.rows(self.sites) for member in members))
+        if "source" in learner.needs:
+            labels: Tensor = self.source.labels(self.source_sites, self.labeled)
+            rows = replace(rows, source=replace(self.source.rows(self.source_sites), labels=labels))
+        return rows

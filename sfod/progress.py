@@ -1,0 +1,42 @@
+"""The terminal: one console, and progress bars that leave no trace."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator, Sized
+from datetime import timedelta
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+T = TypeVar("T")
+
+console = Console(
+    highlight=False, markup=False, soft_wrap=True, quiet=os.environ.get("RANK", "0") != "0"
+)
+
+_LINE_PERIOD = 60  # seconds between lines where a bar cannot be drawn
+_bars = Progress(
+    *Progress.get_default_columns(), MofNCompleteColumn(), console=console, transient=True
+)
+
+
+def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
+    """`items`, with a bar that shows the time left. Into a file or pipe, a line a minute."""
+    total = len(items) if total is None and isinstance(items, Sized) else total
+    task = _bars.add_task(description, total=total)
+    if console.is_terminal:
+        _bars.start()
+    start = shown = time.monotonic()
+    try:
+        for done, item in enumerate(items, 1):
+            yield item
+            _bars.advance(task)
+            if not console.is_terminal and total and time.monotonic() - shown > _LINE_PERIOD:
+                shown = time.monotonic()
+                left = timedelta(seconds=round((shown - start) / done * (total - done)))
+                console.print(f"{description}: {done}/{total}, {left} left")
+    finally:
+        _bars.remove_task(task)
+        if console.is_terminal and not _bars.tasks:
+            _bars.stop()

@@ -1,0 +1,18 @@
+# Supervised training with strong views and a moving average. It needs labelled images.
+SFOD:
+  EMA: 0.999
+  VIEWS:
+    color_jitter: {hue: 0.1}
+    grayscale: {}
+    blur: {}
+SOLVER:
+  LR_SCHEDULER_NAME: WarmupCosineLR
+  CHECKPOINT_PERIOD: 1000
+  CLIP_GRADIENTS: {ENABLED: true, CLIP_TYPE: norm, CLIP_VALUE: 10.0}
+TASKS:
+  detection:
+    SOLVER: {IMS_PER_BATCH: 8, BASE_LR: 0.01, MAX_ITER: 24000, WARMUP_ITERS: 500}
+  segmentation:
+    SOLVER: {IMS_PER_BATCH: 8, BASE_LR: 0.01, MAX_ITER: 24000, WARMUP_ITERS: 500}
+  classification:
+    SOLVER: {IMS_PER_BATCH: 32, BASE_LR: 0.005, MAX_ITER: 2000, WARMUP_ITERS: 100}

@@ -1,0 +1,5 @@
+# TENT: entropy minimisation on the norm layers.
+_BASE_: _test_time.yaml
+SFOD:
+  LOSSES:
+    entropy: {}

@@ -1,0 +1,107 @@
+"""report.html: one file, with its pictures inside."""
+
+import base64
+import io
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+from PIL import Image
+
+from sfod.files import read_text, write_text
+from sfod.report.results import Results, Rows, score_table
+
+REPORT_FILE = "report.html"
+
+
+@dataclass
+class RunSummary:
+    """What the page shows of a training run, besides its scores.
+
+    Attributes:
+        examples: each image's name, and its pictures by the model that drew them.
+        behaviour: figures that need no label.
+    """
+
+    facts: dict[str, str]
+    examples: list[tuple[str, dict[str, Image.Image]]] = field(default_factory=list)
+    behaviour: Rows = field(default_factory=list)
+    super_target: Image.Image | None = None
+
+
+def write_page(path: Path, results: Results, run: RunSummary | None = None) -> None:
+    """Write the page for some results and, after training, the run that they come from."""
+    environment = jinja2.Environment(loader=jinja2.PackageLoader("sfod", "report"), autoescape=True)
+    environment.filters["embedded"] = _embedded
+    scores = [
+        {"name": name, "result": result, "table": score_table(result), "curves": _curves(result)}
+        for name, result in results.items()
+    ]
+    history = _history(path.parent / "metrics.json") if run else None
+    page = environment.get_template("page.html").render(scores=scores, run=run, history=history)
+    write_text(path, page)
+
+
+def _embedded(picture: Image.Image | Figure) -> str:
+    file, kind = io.BytesIO(), "png" if isinstance(picture, Figure) else "jpeg"
+    if isinstance(picture, Figure):
+        picture.savefig(file, format=kind, dpi=100)
+    else:
+        picture.save(file, format=kind, quality=88)
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def _panels(titles: Sequence[str]) -> tuple[Figure, list[Any]]:
+    columns = min(len(titles), 4)
+    rows = -(-len(titles) // columns)
+    figure = Figure((2.7 * columns, 2.2 * rows))
+    figure.subplots_adjust(0.22 / columns, 0.2 / rows, 0.98, 1 - 0.13 / rows, 0.35, 0.55)
+    axes = [figure.add_subplot(rows, columns, index + 1) for index in range(len(titles))]
+    for axis, title in zip(axes, titles):
+        axis.set_title(title, fontsize=9, parse_math=False)
+        axis.tick_params(labelsize=8)
+        axis.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def _curves(result: Mapping[str, Any]) -> Figure | None:
+    """Precision against recall at IoU 0.5, for the first 16 classes."""
+    names = list(result.get("precision_at_recall", {}))[:16]
+    if not names:
+        return None
+    figure, axes = _panels(names)
+    models = (
+        {"source": result["source"], "adapted": result} if "source" in result else {"model": result}
+    )
+    for axis, name in zip(axes, names):
+        for label, model in models.items():
+            colour = "grey" if label == "source" else "C0"
+            axis.plot(range(0, 101, 5), model["precision_at_recall"][name], colour, label=label)
+        axis.set(xlim=(0, 100), ylim=(0, 102))
+    axes[0].legend(fontsize=8, frameon=False)
+    return figure
+
+
+def _history(path: Path) -> Figure | None:
+    """The pseudo-label count and the losses over the steps."""
+    steps = {}
+    for line in read_text(path).splitlines() if path.exists() else ():
+        if (
+            line.startswith("{") and line.endswith("}") and line.count("{") == 1
+        ):  # not cut by a kill
+            values = json.loads(line)
+            steps[values["iteration"] + 1] = values  # the last time, if a resume repeated it
+    names = {name for values in steps.values() for name in values}
+    shown = sorted(names & {"pseudo_labels_per_image"}) + sorted(
+        n for n in names if n.startswith("loss")
+    )
+    if len(steps) < 2 or not shown:
+        return None
+    figure, axes = _panels([name.replace("_", " ") for name in shown])
+    for axis, name in zip(axes, shown):
+        axis.plot(*zip(*sorted((step, v[name]) for step, v in steps.items() if name in v)))
+    return figure
