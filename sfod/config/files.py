@@ -75,6 +75,10 @@ def read_recipe(name: str, task: str) -> list[Layer]:
         raise SfodError(f"Unknown method '{name}'. {nearest(name, recipe_names())}")
     layers = []
     for layer in read_layers(path):
+        if under := (layer.get("SFOD") or {}).pop("RECIPE", None):  # a recipe that extends one
+            if under not in recipe_names():
+                raise SfodError(f"{path} cannot extend '{under}'. {nearest(under, recipe_names())}")
+            layers += read_recipe(under, task)
         tasks = layer.pop("TASKS", {task: {}})
         if task not in tasks:
             raise SfodError(f"The method '{name}' is for {' and '.join(tasks)}, not {task}.")

@@ -74,6 +74,8 @@ def fit(
         if comm.is_main_process():
             write_text(folder / "config.yaml", cfg.dump(sort_keys=False, allow_unicode=True))
         logger.info("From %s, at step %d.", start.origin or "random weights", trainer.step)
+        for name in cfg.SFOD.IMPORTS:
+            logger.info("Imported %s, as SFOD.IMPORTS asks.", name)
         if not resuming:
             trainer.begin(start.source_statistics)
         trainer.train()

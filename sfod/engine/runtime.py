@@ -49,16 +49,20 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, 2**30)
 
 
+def uses_bfloat16(cfg: CfgNode) -> bool:
+    """Whether training does."""
+    if cfg.SFOD.PRECISION != "auto":
+        return cfg.SFOD.PRECISION == "bfloat16"
+    if cfg.MODEL.DEVICE.startswith("cuda"):
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return cfg.MODEL.DEVICE == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
 def autocast(cfg: CfgNode) -> torch.autocast:
     """The training precision."""
     kind = torch.device(cfg.MODEL.DEVICE).type
-    if kind == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = kind == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    wanted = cfg.SFOD.PRECISION == "bfloat16" or (cfg.SFOD.PRECISION == "auto" and native)
     # A cast cached by a pass without gradient would cut the graph of a later one.
-    return torch.autocast(kind, torch.bfloat16, enabled=wanted, cache_enabled=False)
+    return torch.autocast(kind, torch.bfloat16, enabled=uses_bfloat16(cfg), cache_enabled=False)
 
 
 @contextmanager

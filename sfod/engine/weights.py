@@ -79,7 +79,7 @@ def read_file(path: Path) -> Any:
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise nearly anything
         lines = str(error).splitlines() or [type(error).__name__]
-        cause = next((line for line in lines if "Unsupported" in line), lines[0]).split(". ")[0]
+        cause = next((line for line in lines if "GLOBAL" in line), lines[0]).split(". ")[0]
         raise SfodError(
             f"Cannot load {path}: {cause.strip()}.\nThe file is damaged, or holds more than "
             f"weights; sfod does not run code from a checkpoint."

@@ -1,21 +1,30 @@
 """Gradient reversal, and the classifier discrepancy that uses it."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd import Function
 
 from sfod.losses.rows import Loss, Rows
 from sfod.registry import LOSSES
 
 
+class _ScaleGradient(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scale: float) -> Tensor:
+        ctx.scale = scale
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient * ctx.scale, None
+
+
 def scale_gradient(x: Tensor, scale: float) -> Tensor:
     """`x` unchanged, with its gradient multiplied by `scale`. A negative scale reverses it."""
-    if scale == 0 or not x.requires_grad:
-        return x.detach()
-    alias = x.view_as(x)
-    alias.register_hook(lambda gradient: gradient * scale)
-    return alias
+    return _ScaleGradient.apply(x, scale)
 
 
 def labeled(rows: Rows) -> tuple[Rows, Tensor]:

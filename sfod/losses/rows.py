@@ -60,7 +60,7 @@ class Rows:
     def mass(self) -> Tensor:
         """The weights [N] without gradient; ones when there are none."""
         weights = self.logits.new_ones(len(self)) if self.weights is None else self.weights
-        return precise(weights.detach())
+        return weights.detach().to(torch.promote_types(self.logits.dtype, torch.float32))
 
     @property
     def guide(self) -> "Rows":

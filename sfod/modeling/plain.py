@@ -64,5 +64,5 @@ def load_strictly(model: nn.Module, state: Mapping[str, Tensor], origin: str) ->
         lines = [f"{kind}: {some(keys, 4)}" for kind, keys in problems.items() if keys]
         advice = "Use the config that these weights were trained with."
         raise SfodError("\n".join([f"{origin} does not fit the config's model.", *lines, advice]))
-    own.update(given)
+    own.update({key: value for key, value in state.items() if key in own})
     model.load_state_dict(own)

@@ -100,9 +100,10 @@ class Scalabel(Dataset):
             yield from map(read_json, sources)
             return
         with self.labels.open("rb") as file:  # a gigabyte: one entry at a time
+            if file.read(3) != codecs.BOM_UTF8:
+                file.seek(0)
             try:
-                text = codecs.EncodedFile(file, "utf-8", "utf-8-sig")
-                yield from ijson.items(text, "item", use_float=True)
+                yield from ijson.items(file, "item", use_float=True)
             except ijson.JSONError as error:
                 raise ValueError(str(error).splitlines()[0]) from error
 

@@ -1,0 +1,218 @@
+"""Stopping, resuming, failing and sharing a run."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import ROOT, TINY, changed, results_of, run, weights_of
+
+import sfod
+from sfod.engine.updater import rate_factor
+
+ACTIONS = {}  # call number -> what the loss below does then
+
+
+@sfod.LOSSES.register()
+def scripted(rows):
+    ACTIONS["calls"] = ACTIONS.get("calls", 0) + 1
+    return rows.logits.sum() * 0 + (
+        ACTIONS.get(ACTIONS["calls"], ACTIONS.get("always", int))() or 0
+    )
+
+
+@pytest.fixture(autouse=True)
+def no_actions():
+    yield
+    ACTIONS.clear()
+
+
+SCRIPTED = ["SFOD.LOSSES.scripted", "{}", "SOLVER.MAX_ITER", 6, "SOLVER.CHECKPOINT_PERIOD", 2]
+STATEFUL = ["SFOD.LOSSES", "{local_structure: {}, class_distribution: {}, information_entropy: {}}"]
+
+
+def nan():
+    return float("nan")
+
+
+def crash():
+    raise MemoryError
+
+
+@pytest.mark.parametrize("method", ["default", "soap", "shot"])
+def test_a_crashed_run_resumes_bit_for_bit(adapt, method):
+    settings = ["--method", method, *SCRIPTED, *STATEFUL]
+    whole = weights_of(adapt(*settings, output="whole"))
+    ACTIONS.update({"calls": 0, 4: crash})
+    with pytest.raises(MemoryError):
+        adapt(*settings)
+    assert not changed(whole, weights_of(adapt(*settings, "--resume")))
+    assert ACTIONS["calls"] == 4 + 4  # from step 2, not from the start
+    assert not changed(whole, weights_of(adapt(*settings, "--resume")))  # finished already
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_first(adapt, number):
+    ACTIONS[3] = lambda: os.kill(os.getpid(), number)
+    folder = adapt(*SCRIPTED, status=130)
+    assert (
+        torch.load(folder / "resume.pth")["step"] == 3 and not (folder / "model_final.pth").exists()
+    )
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(adapt, monkeypatch, capsys):
+    def fill(content, file):
+        file.write(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    ACTIONS[3] = lambda: monkeypatch.setattr(torch, "save", fill)
+    folder = adapt(*SCRIPTED, status=1)
+    assert "No space left" in capsys.readouterr().err
+    assert torch.load(folder / "resume.pth")["step"] == 2 and not list(folder.glob(".*"))
+
+
+def test_a_step_that_is_not_finite_is_named_and_skipped(adapt, capsys):
+    ACTIONS[2] = nan
+    folder = adapt("--method", "tent", *SCRIPTED)
+    out = capsys.readouterr().out
+    assert "loss_scripted is not finite on" in out and "_foggy_beta_0.02.png" in out
+    assert "Skipped 1 step" in out and all(x.isfinite().all() for x in weights_of(folder).values())
+
+
+def test_a_streak_rolls_back_and_then_stops(adapt, capsys):
+    ACTIONS.update(dict.fromkeys(range(3, 8), nan))
+    adapt(*SCRIPTED, "SOLVER.MAX_ITER", 8)
+    assert "Rolling back to step 2, at 0.5 times" in capsys.readouterr().out
+    ACTIONS["always"] = nan
+    assert not (adapt(*SCRIPTED, output="lost", status=1) / "model_final.pth").exists()
+    assert "Lower SOLVER.BASE_LR" in capsys.readouterr().err
+
+
+def test_nothing_is_overwritten_unasked(adapt, data, capsys):
+    folder = adapt()
+    model = (folder / "model_final.pth").read_bytes()
+    attempts = {
+        "already holds a run": ([], {}),
+        "its own start": (["--resume"], {"weights": folder / "model_final.pth"}),
+        "SOLVER.GAMMA was 0.1, and is now 0.5": (["--resume", "SOLVER.GAMMA", 0.5], {}),
+        "target images was 8 files": (["--resume"], {"images": data / "pacs/photo"}),
+    }
+    for message, (arguments, options) in attempts.items():
+        adapt(*arguments, **options, status=1)
+        assert message in capsys.readouterr().err
+    assert (folder / "model_final.pth").read_bytes() == model
+
+
+def test_a_finished_run_can_be_lengthened(adapt):
+    adapt("SOLVER.WARMUP_ITERS", 0, "--method", "tent")
+    longer = ["SOLVER.WARMUP_ITERS", 0, "--method", "tent", "SOLVER.MAX_ITER", 5]
+    assert not changed(
+        weights_of(adapt(*longer, "--resume")), weights_of(adapt(*longer, output="b"))
+    )
+
+
+def test_schedules():
+    solver = sfod.config.training_config(
+        TINY, ["SOLVER", {"MAX_ITER": 100, "WARMUP_ITERS": 4, "STEPS": [50]}]
+    ).SOLVER
+    assert [rate_factor(solver, step) for step in (0, 3, 49, 50)] == [0.25, 1, 1, 0.1]
+    solver.LR_SCHEDULER_NAME = "WarmupCosineLR"
+    assert rate_factor(solver, 50) == pytest.approx(0.5)
+
+
+# A step without randomness, whose loss is a plain mean over equally many rows an image.
+PLAIN = [
+    "--method",
+    "rpl",
+    "SFOD.NORM.BATCH_STATISTICS",
+    False,
+    "SFOD.NORM.BLEND",
+    0,
+    "SFOD.ROIS",
+    4,
+]
+PLAIN += [
+    "SFOD.LOSSES.generalized_cross_entropy.background",
+    True,
+    "SFOD.OPTIMIZER",
+    "sgd",
+    "SOLVER.BASE_LR",
+    0.01,
+]
+
+
+def assert_close(first, second, start):
+    moved = max((first[key] - start[key]).abs().max() for key in first)
+    assert max((first[key] - second[key]).abs().max() for key in first) < 0.01 * moved
+
+
+def test_accumulation_equals_one_batch(adapt, source):
+    parts = weights_of(adapt(*PLAIN, "SFOD.ACCUMULATE", 2, output="parts"))
+    assert_close(weights_of(adapt(*PLAIN)), parts, weights_of(source))
+
+
+def test_two_processes_equal_one_and_score_each_image_once(adapt, source):
+    scored = [*PLAIN, "--dataset", "bdd100k_daytime_val", "MODEL.DEVICE", "cpu"]
+    one, two = adapt(*scored), adapt(*scored, "--num-gpus", 2, output="two")
+    assert_close(weights_of(one), weights_of(two), weights_of(source))
+    assert len({results_of(f)["bdd100k_daytime_val"]["source"]["AP"] for f in (one, two)}) == 1
+
+
+def test_every_method_keeps_two_processes_identical(source, tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    command = [
+        *torchrun,
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        ROOT / "tests/two_processes.py",
+    ]
+    done = subprocess.run(
+        [sys.executable, *command, source, tmp_path], capture_output=True, text=True, timeout=400
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.stdout.count("identical") == len(sfod.config.recipe_names()) + 1
+
+
+def test_online_tent_predicts_before_it_steps_and_resets(source, fog):
+    online = sfod.Online.from_file(TINY, source, overrides=["SOLVER.BASE_LR", 0.01])
+    batch = [
+        {"image": sfod.data.images.read_image(p)[:, ::3, ::3]}
+        for p in sorted(fog.rglob("*.png"))[:2]
+    ]
+
+    def scores():
+        return online(batch)[0]["instances"].scores.tolist()
+
+    first, second = scores(), scores()
+    online.reset()
+    assert first and first != second and [scores(), scores()] == [first, second]
+    online.reset(), setattr(online, "reset_every", 1)
+    assert scores() == scores() == first
+
+
+def test_online_scoring(source, tmp_path, capsys):
+    options = [
+        "--config-file",
+        TINY,
+        "--weights",
+        source,
+        "--dataset",
+        "cityscapes_val",
+        "--output",
+        tmp_path,
+    ]
+    run("evaluate", *options, "--online", "tent")
+    assert results_of(tmp_path)["cityscapes_val"]["selection"] == "adapting online by tent"
+    run("evaluate", *options, "--online", "shot", status=1)
+    assert "needs all its images beforehand" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("method", ["default", "mean_teacher", "soap", "tent", "s4t"])
+def test_cuda(adapt, source, method):
+    folder = adapt("--method", method, "MODEL.DEVICE", "cuda", "SFOD.PRECISION", "auto")
+    assert changed(weights_of(folder), weights_of(source))
+    assert torch.load(folder / "resume.pth")["failed_steps"] == 0

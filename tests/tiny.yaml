@@ -1,0 +1,11 @@
+# A stock detector small enough to train in seconds.
+_BASE_: ../sfod/demo/detector.yaml
+MODEL:
+  RESNETS: {DEPTH: 50, STEM_OUT_CHANNELS: 16, RES2_OUT_CHANNELS: 16, WIDTH_PER_GROUP: 8}
+  RPN: {CONV_DIMS: [32], POST_NMS_TOPK_TRAIN: 32, POST_NMS_TOPK_TEST: 24}
+  ROI_HEADS: {BATCH_SIZE_PER_IMAGE: 24}
+  ROI_BOX_HEAD: {FC_DIM: 64}
+INPUT: {MIN_SIZE_TRAIN: [64], MIN_SIZE_TEST: 64}
+DATASETS: {TRAIN: [cityscapes_train]}
+SFOD: {CLASSES: [person, car, truck, bus], OPTIMIZER: adamw, PRECISION: float32}
+SOLVER: {IMS_PER_BATCH: 2, BASE_LR: 0.004, WARMUP_ITERS: 5, MAX_ITER: 2}
