@@ -36,8 +36,6 @@ def test_source_training_then_adaptation_then_scoring(tmp_path):
         return python(ROOT / "tools/train_net.py", *options, cwd=tmp_path)
 
     longer = [
-        "SOLVER.MAX_ITER",
-        60,
         "SOLVER.BASE_LR",
         0.005,
         "SFOD.OPTIMIZER",
@@ -45,7 +43,8 @@ def test_source_training_then_adaptation_then_scoring(tmp_path):
         "SOLVER.WARMUP_ITERS",
         5,
     ]
-    train_net("source_cityscapes.yaml", "MODEL.WEIGHTS", "", *longer)
+    plain = ["SFOD.VIEWS", dict.fromkeys(sfod.VIEWS), "SFOD.EMA", 0, "SOLVER.MAX_ITER", 150]
+    train_net("source_cityscapes.yaml", "MODEL.WEIGHTS", "", *longer, *plain)
     assert "the source model" in train_net("sfod_foggy.yaml", "--eval-only")
     folder = tmp_path / "output/sfod_foggy"
     before = results_of(folder)[FOG]
@@ -91,7 +90,8 @@ def test_the_export_runs_in_stock_detectron2_without_sfod(adapt, source, fog, tm
     write(tmp_path / "stock.yaml", stock.dump())
     image = next(fog.rglob("*.png"))
     code = (
-        "import sys, cv2, logging, warnings; sys.modules['sfod'] = None; warnings.simplefilter('ignore')\n"
+        "import sys, cv2, logging, warnings\n"
+        "sys.modules['sfod'] = None; warnings.simplefilter('ignore')\n"
         "logging.getLogger('iopath').setLevel(99)\n"
         "from detectron2.config import get_cfg; from detectron2.engine import DefaultPredictor\n"
         "cfg = get_cfg(); cfg.merge_from_file('stock.yaml')\n"

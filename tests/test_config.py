@@ -51,7 +51,10 @@ def test_a_dumped_config_loads_to_the_same(tmp_path):
     cfg = training_config(
         ROOT / "configs/sfod_foggy.yaml", ["SOLVER.IMS_PER_BATCH", 8, "SFOD.VIEWS.noise", None]
     )
-    assert training_config(write(tmp_path / "dump.yaml", cfg.dump(sort_keys=False))) == cfg
+    assert (
+        training_config(write(tmp_path / "dump.yaml", cfg.dump(sort_keys=False))).dump()
+        == cfg.dump()
+    )
 
 
 def test_a_dump_from_another_detectron2_version_serves_as_a_detector(tmp_path):

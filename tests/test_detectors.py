@@ -34,10 +34,7 @@ DETECTORS = {
     "c4_bn": {"MODEL.RESNETS.NORM": "BN"},
     "dc5": {key: value for key, value in FPN.items() if "ROI_" in key}
     | {"MODEL.RESNETS.RES5_DILATION": 2}
-    | dict.fromkeys(
-        ["MODEL.RESNETS.OUT_FEATURES", "MODEL.RPN.IN_FEATURES", "MODEL.ROI_HEADS.IN_FEATURES"],
-        ["res5"],
-    ),
+    | {f"MODEL.{key}_FEATURES": ["res5"] for key in ("RESNETS.OUT", "RPN.IN", "ROI_HEADS.IN")},
     "mask": FPN | MASK,
     "mask_c4": MASK,
     "cascade": FPN

@@ -9,7 +9,7 @@ from support import TINY, blank, results_of, run, voc_xml, write
 from sfod.data import open_dataset
 from sfod.data.classes import Labels
 from sfod.data.dataset import DictDataset
-from sfod.evaluation import SCORERS, DetectionScorer, Detections
+from sfod.evaluation import SCORERS, Detections, DetectionScorer
 
 
 def found(*rows):
@@ -31,7 +31,7 @@ def test_average_precision_by_hand():
         [20, 0, 30, 6.2, 0.5, 0],
         [0, 0, 5, 5, 1, 1],
     )
-    # The empty frame's false alarm ranks between the two hits: precision 1 to half recall, then 2/3.
+    # The empty frame's false alarm ranks between the hits: precision 1 to half recall, then 2/3.
     figures = scorer([*truth, crowd], []).score([first, found([0, 0, 9, 9, 0.7, 0])])
     assert figures["AP50"] == approx(100 * (51 + 50 * 2 / 3) / 101)
     assert figures["AP50_voc07"] == approx(100 * (6 + 5 * 2 / 3) / 11)

@@ -9,8 +9,6 @@ import sys
 import torch
 from support import ROOT, TINY, results_of, run, write
 
-import sfod
-
 
 def test_the_worked_example(source, fog, tmp_path):
     code, recipe, command = re.findall(
@@ -48,7 +46,8 @@ class one_layer(Backbone):
 
 @sfod.DATASETS.register()
 def listed(image, copies):
-    return [{"file_name": image, "annotations": [{"bbox": [1, 1, 90, 90], "category": "car"}]}] * copies
+    car = {"bbox": [1, 1, 90, 90], "category": "car"}
+    return [{"file_name": image, "annotations": [car]}] * copies
 
 @sfod.LABELERS.register()
 def best(detections, count):

@@ -73,16 +73,14 @@ class Loader:
     def _label(self, record: Input, flips: list[int]) -> Input:
         return record
 
-    def _load_or_next(self, index: int, random: np.random.Generator | None = None) -> Input:
+    def _load_or_next(self, index: int, seed: Sequence[int] | None = None) -> Input:
         """`load`, with the next readable image standing in for one that is not."""
         for offset in range(len(self)):
             other = (index + offset) % len(self)
             if self.files[other] in self.skipped:
                 continue
             try:
-                # A fresh generator, so that failed tries do not shift what is drawn.
-                fresh = random and np.random.default_rng(random.bit_generator.seed_seq)
-                return self.load(other, fresh)
+                return self.load(other, None if seed is None else np.random.default_rng(seed))
             except UnreadableImage as error:
                 self.skipped.add(self.files[other])
                 logger.log(logging.WARNING if len(self.skipped) <= 3 else logging.INFO, "%s", error)
@@ -94,7 +92,7 @@ class Loader:
         def load(position: int) -> Input:
             epoch, offset = divmod(position, len(self))
             index = _shuffled(len(self), (*self.seed, epoch))[offset]
-            return self._load_or_next(index, np.random.default_rng((*self.seed, epoch, offset, 1)))
+            return self._load_or_next(index, (*self.seed, epoch, offset, 1))
 
         world = comm.get_world_size()
         positions = count(start * batch_size + comm.get_rank(), world)

@@ -131,11 +131,11 @@ def _photograph(pixels: np.ndarray, random: np.random.Generator) -> np.ndarray:
 
 
 def write_cityscapes(root: Path, split: str, count: int, seed: int = 0, fog: float = 0.02) -> None:
-    """Write `count` frames under `root`: clear, with `fog` as the attenuation a metre, and labels."""
+    """Write `count` frames under `root`: clear, foggy at the level `fog`, and their labels."""
     for index in range(count):
         random = np.random.default_rng((seed, index, *split.encode()))
         scene = _draw(random)
-        clear = np.exp(-fog * random.uniform(1.4, 2.2) * scene.depth)[..., None].astype(np.float32)
+        clear = np.exp(-fog * random.uniform(0.6, 1.6) * scene.depth)[..., None].astype(np.float32)
         foggy = scene.pixels * clear + float(random.uniform(185, 225)) * (1 - clear)
         pictures = {
             ("leftImg8bit", "leftImg8bit"): _photograph(scene.pixels, random),

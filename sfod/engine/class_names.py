@@ -27,7 +27,8 @@ def class_names(
         names = list(registered) if len(registered) == count else []
     if names and (len(names) != count or len(set(names)) != count):
         raise SfodError(
-            f"The model has {count} classes, so it needs {count} different names, not {some(names, 30)}."
+            f"The model has {count} classes, so it needs {count} different names, not "
+            f"{some(names, 30)}."
         )
     if required and not names:
         raise SfodError(

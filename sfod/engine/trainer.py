@@ -88,8 +88,9 @@ class Trainer:
                 logger.warning("Rolling back to step %d, at %g times the rate.", self.step, damping)
             if not self._train_until_diverged(storage):
                 raise SfodError(
-                    f"Training diverged {_ROLLBACKS + 1} times; log.txt names the losses and images.\n"
-                    f"Lower SOLVER.BASE_LR, and check INPUT.FORMAT and MODEL.PIXEL_MEAN and PIXEL_STD."
+                    f"Training diverged {_ROLLBACKS + 1} times; log.txt names the losses and "
+                    f"images.\nLower SOLVER.BASE_LR, and check INPUT.FORMAT, MODEL.PIXEL_MEAN and "
+                    f"MODEL.PIXEL_STD."
                 )
 
     def _train_until_diverged(self, storage: EventStorage) -> bool:

@@ -22,6 +22,16 @@ from sfod.modeling.pretrained import SCHEME, load_imagenet
 
 FORMAT_VERSION = 1
 
+_ARRAY_PARTS = {
+    "numpy.ndarray",
+    "numpy.dtype",
+    "numpy._core.multiarray._reconstruct",
+    "numpy._core.multiarray.scalar",
+    "numpy._core.numeric._frombuffer",
+    "collections.OrderedDict",
+    "_codecs.encode",
+}
+
 
 @dataclass
 class Weights:
@@ -44,25 +54,10 @@ class _ArrayUnpickler(pickle.Unpickler):
     """Builds arrays and plain containers, and refuses everything else."""
 
     def find_class(self, module: str, name: str) -> Any:
-        numpy = module.split(".")[0] == "numpy"
-        if numpy and module.endswith(("core.multiarray", "core.numeric")):
-            builders = (
-                np.zeros(0).__reduce__(),
-                np.float32(0).__reduce__(),
-                np.zeros(1).__reduce_ex__(5),
-            )
-            for builder, *_ in builders:
-                if getattr(builder, "__name__", None) == name:
-                    return builder
-        plain = {
-            ("numpy", "ndarray"),
-            ("numpy", "dtype"),
-            ("collections", "OrderedDict"),
-            ("_codecs", "encode"),
-        }
-        if (module, name) in plain:
-            return super().find_class(module, name)
-        raise pickle.UnpicklingError(f"it holds {module}.{name}")
+        module = module.replace("numpy.core", "numpy._core")  # its name since NumPy 2
+        if f"{module}.{name}" not in _ARRAY_PARTS:
+            raise pickle.UnpicklingError(f"it holds {module}.{name}")
+        return super().find_class(module, name)
 
 
 def read_file(path: Path) -> Any:

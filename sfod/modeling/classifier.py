@@ -38,8 +38,8 @@ class TimmClassifier(nn.Module):
         if not timm.is_model(name):
             raise SfodError(f"timm has no model '{name}'. {nearest(name, timm.list_models())}")
         self.size = size
-        self.backbone: Any = timm.create_model(name, num_classes=0)
-        self.head = nn.Linear(self.backbone.head_hidden_size, num_classes)
+        backbone: Any = timm.create_model(name, num_classes=0)
+        self.backbone, self.head = backbone, nn.Linear(backbone.head_hidden_size, num_classes)
         self.register_buffer("pixel_mean", torch.tensor(pixel_mean).view(-1, 1, 1), False)
         self.register_buffer("pixel_std", torch.tensor(pixel_std).view(-1, 1, 1), False)
 

@@ -113,7 +113,7 @@ class Learner(nn.Module):
         state = self.exported.state_dict()
         return {key: state[key].detach().cpu().contiguous().clone() for key in self.plain_keys}
 
-    def load_state_dict(  # type: ignore[override]
+    def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> _IncompatibleKeys:
         """Load its own state or, always strictly, a plain model's into student and teacher."""
