@@ -11,5 +11,5 @@ SFOD:
   OPTIMIZER: adamw
   # Without colour views, like most trained models, so that dusk is a shift.
   VIEWS: {color_jitter: null, grayscale: null, blur: null}
-SOLVER: {IMS_PER_BATCH: 4, BASE_LR: 0.0005, MAX_ITER: 300, WARMUP_ITERS: 20}
+SOLVER: {IMS_PER_BATCH: 4, BASE_LR: 0.002, MAX_ITER: 800, WARMUP_ITERS: 30}
 OUTPUT_DIR: output/source_camvid

@@ -29,7 +29,7 @@ def environment(data, tmp_path_factory):
 def source(environment, tmp_path_factory):
     """The weights of `TINY`, trained just long enough to find objects."""
     folder = tmp_path_factory.mktemp("source")
-    run("train", "--config-file", TINY, "OUTPUT_DIR", folder, "SOLVER.MAX_ITER", 120)
+    run("train", "--config-file", TINY, "OUTPUT_DIR", folder, "SOLVER.MAX_ITER", 300)
     return folder / "model_final.pth"
 
 

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from detectron2.config import get_cfg
 from pytest import approx
@@ -51,10 +53,8 @@ def test_a_dumped_config_loads_to_the_same(tmp_path):
     cfg = training_config(
         ROOT / "configs/sfod_foggy.yaml", ["SOLVER.IMS_PER_BATCH", 8, "SFOD.VIEWS.noise", None]
     )
-    assert (
-        training_config(write(tmp_path / "dump.yaml", cfg.dump(sort_keys=False))).dump()
-        == cfg.dump()
-    )
+    again = training_config(write(tmp_path / "dump.yaml", cfg.dump(sort_keys=False)))
+    assert json.dumps(again) == json.dumps(cfg)
 
 
 def test_a_dump_from_another_detectron2_version_serves_as_a_detector(tmp_path):

@@ -137,6 +137,12 @@ def test_an_unknown_class_is_an_error_until_it_is_mapped(tmp_path):
     assert boxes_of(path, renames={"lorry": "truck", "dog": None})[0] == [[1, 2, 4, 6, "truck", 0]]
 
 
+def test_names_match_however_they_were_typed(tmp_path):
+    path = write(tmp_path / "labels.json", coco("Ve\u0301lo", "fire\xa0ENGINE", "Big_Dog"))
+    found = boxes_of(path, ["fire_engine", "v\xe9lo"], {"big dog": None})
+    assert [box[4] for box in found[0]] == ["v\xe9lo", "fire_engine"]
+
+
 def test_a_model_with_both_spellings_keeps_them_apart(tmp_path):
     path = write(tmp_path / "labels.json", coco("pedestrian", "person"))
     assert [box[4] for box in boxes_of(path, ["person", "pedestrian"])[0]] == [
@@ -156,7 +162,7 @@ def test_voc_yolo_and_kitti(tmp_path, saved):
     assert boxes_of(tmp_path / "voc") == [[[10, 5, 30.5, 15, "car", 0], [0, 0, 2, 2, "bus", 2]]]
 
     write(tmp_path / "yolo/images/val/z.png", blank())
-    write(tmp_path / "yolo/labels/val/ü b.txt", saved("1 0.5 0.5 0.5 0.5\n0 0 0 0.1 0 0.05 0.2\n"))
+    write(tmp_path / "yolo/labels/val/ü b.TXT", saved("1 0.5 0.5 0.5 0.5\n0 0 0 0.1 0 0.05 0.2\n"))
     write(tmp_path / "yolo/data.yaml", saved("val: images/val\nnames:\n  0: bus\n  1: car\n"))
     for path in ("yolo", "yolo/data.yaml", "yolo/images/val", "yolo/labels/val"):
         assert boxes_of(tmp_path / path) == [

@@ -116,7 +116,16 @@ def test_a_finished_run_can_be_lengthened(adapt):
 
 def test_schedules():
     solver = sfod.config.training_config(
-        TINY, ["SOLVER", {"MAX_ITER": 100, "WARMUP_ITERS": 4, "STEPS": [50]}]
+        TINY,
+        [
+            "SOLVER",
+            {
+                "MAX_ITER": 100,
+                "WARMUP_ITERS": 4,
+                "STEPS": [50],
+                "LR_SCHEDULER_NAME": "WarmupMultiStepLR",
+            },
+        ],
     ).SOLVER
     assert [rate_factor(solver, step) for step in (0, 3, 49, 50)] == [0.25, 1, 1, 0.1]
     solver.LR_SCHEDULER_NAME = "WarmupCosineLR"

@@ -109,7 +109,7 @@ def _open_folder(path: Path) -> Dataset:
         return Voc(path)
     if find_names(path):
         return Yolo(path)
-    files = sorted([*path.glob("[!.]*.json"), *path.glob("annotations/[!.]*.json")])
+    files = [f for f in list_files(path, [".json"]) if f.parent in (path, path / "annotations")]
     if len(files) > 1:
         raise SfodError(f"{path} holds several JSON files. Name one: {some(files)}.")
     return _open_file(files[0]) if files else ImageFolder(path)

@@ -2,9 +2,11 @@
 
 import logging
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,6 +15,8 @@ from sfod.data.images import read_mask
 from sfod.errors import SfodError, some
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 VOID = 255  # a pixel without a class
 
@@ -30,7 +34,7 @@ _SYNONYMS = {
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", name.casefold())
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def _canonical(name: str) -> str:
@@ -44,6 +48,11 @@ def find_class(name: str, classes: Sequence[str]) -> int | None:
         if spell(name) in spelled:
             return spelled.index(spell(name))
     return None
+
+
+def _spelled_like(name: str, mapping: Mapping[str, T]) -> list[T]:
+    """The value under `name`, whatever its case and spacing, in a list of one or none."""
+    return [value for key, value in mapping.items() if _plain(key) == _plain(name)][:1]
 
 
 class Labels:
@@ -67,7 +76,8 @@ class Labels:
         names = {*self.counts, *dataset.mask_values.values()} - {ANY_CLASS}
         self._matches = {name: self._match(name) for name in sorted(names)}
         left_out = [name for name, match in self._matches.items() if match is None]
-        unknown = [n for n in left_out if n not in dataset.optional and n not in self.renames]
+        excused = [*dataset.optional, *self.renames]
+        unknown = [name for name in left_out if find_class(name, excused) is None]
         if unknown or (left_out and len(left_out) == len(names)):
             first = (unknown or left_out)[0]
             raise SfodError(
@@ -81,8 +91,8 @@ class Labels:
 
     def _match(self, name: str) -> tuple[int, int] | None:
         """The model's class for `name`, and the kind that it forces on a box."""
-        if name in self.renames:
-            new = self.renames[name]
+        if renamed := _spelled_like(name, self.renames):
+            (new,) = renamed
             index = None if new is None else find_class(new, self.classes)
             if new is not None and index is None:
                 raise SfodError(
@@ -90,7 +100,7 @@ class Labels:
                     f"{some(self.classes, 100)}."
                 )
             return None if index is None else (index, OBJECT)
-        for other, kind in [(name, OBJECT), self.dataset.fallbacks.get(name, (name, OBJECT))]:
+        for other, kind in [(name, OBJECT), *_spelled_like(name, self.dataset.fallbacks)]:
             if (index := find_class(other, self.classes)) is not None:
                 return index, kind
         return None

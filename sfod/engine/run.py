@@ -80,8 +80,7 @@ def fit(
             trainer.begin(start.source_statistics)
         trainer.train()
         statistics = method.finish(learner) or start.source_statistics
-        role = "the student" if learner.exported is learner.student else "the EMA teacher"
-        selection = f"{role} after the last step ({trainer.step}); no label chose it"
+        selection = method.selection(learner)
         path = folder / MODEL_FILE
         weights = Weights(str(path), learner.plain_state(), classes, {}, statistics, selection)
         if comm.is_main_process():

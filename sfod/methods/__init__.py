@@ -2,5 +2,6 @@
 
 from sfod.methods.base import Method, build_method
 from sfod.methods.domains import Domains
+from sfod.methods.guard import Guarded
 
-__all__ = ["Domains", "Method", "build_method"]
+__all__ = ["Domains", "Guarded", "Method", "build_method"]

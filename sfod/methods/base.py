@@ -112,12 +112,25 @@ class Method(nn.Module):
             record.to(model.device).fit(lambda: rows)
             return {key: value.cpu() for key, value in record.state_dict().items()}
 
+    def selection(self, model: Learner) -> str:
+        """Which model is exported, in words."""
+        if self.cfg.SOLVER.MAX_ITER == 0:
+            adapted = self.cfg.SFOD.NORM.BLEND > 0 and statistics_layers(model.student)
+            return "the starting model" + " with target statistics" * bool(adapted)
+        role = "student" if model.exported is model.student else "EMA teacher"
+        return f"the {role} after the last step"
+
     def survey(
-        self, model: Learner, purpose: str, network: Any = None, loader: Loader | None = None
+        self,
+        model: Learner,
+        purpose: str,
+        network: Any = None,
+        loader: Loader | None = None,
+        images: int = 2**62,
     ) -> Iterator[Pass]:
         """Passes over a fixed sample of plain images; by default the student's, on the target."""
         loader, network = loader or self.domains.deployed, network or model.student
-        images = min(self.cfg.SFOD.SURVEY_IMAGES, len(loader))
+        images = min(images, self.cfg.SFOD.SURVEY_IMAGES, len(loader))
         size = max(self.cfg.SOLVER.IMS_PER_BATCH // self.cfg.SFOD.ACCUMULATE, 2)
         for batch in track(loader.survey(images, size), purpose, -(-images // size)):
             yield model.run(network, batch)

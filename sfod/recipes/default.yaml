@@ -1,6 +1,8 @@
 # Target statistics, then a mean teacher with soft labels and the super-target view.
 _BASE_: _teacher_student.yaml
 SFOD:
+  METHOD:
+    guarded: {}
   VIEWS:
     rescale: {scale: [0.7, 1.0]}
     super_target: {beta: [0.6, 1.0]}

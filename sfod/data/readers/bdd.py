@@ -29,7 +29,7 @@ def entry_boxes(entry: Mapping[str, Any]) -> Iterator[tuple[Box, Mapping[str, An
         if box := label.get("box2d"):
             flags = label.get("attributes") or {}
             kind = CROWD if flags.get("crowd") or flags.get("ignored") else OBJECT
-            corners = (box["x1"], box["y1"], box["x2"] + 1, box["y2"] + 1)
+            corners = (box["x1"], box["y1"], float(box["x2"]) + 1, float(box["y2"]) + 1)
             yield (corners, sys.intern(label["category"]), kind), label
 
 

@@ -66,7 +66,7 @@ def _read_boxes(path: Path) -> list[Box]:
         for thing in root.findall("object"):
             corners = (f"bndbox/{name}" for name in ("xmin", "ymin", "xmax", "ymax"))
             x1, y1, x2, y2 = (float(_text(thing, corner)) for corner in corners)
-            difficult = thing.findtext("difficult", "").strip().lower() in ("1", "true")
+            difficult = thing.findtext("difficult", "").strip().lower() in ("1", "1.0", "true")
             kind = DIFFICULT if difficult else OBJECT
             boxes.append(((x1 - 1, y1 - 1, x2, y2), _text(thing, "name"), kind))  # counted from 1
     return boxes

@@ -61,13 +61,14 @@ class Yolo(Dataset):
         usual = [self.labels, _swap(self.images, "images", "labels"), self.images]
         siblings = beside if self.images.name == "images" else []
         for folder in filter(None, [*usual, *siblings]):
-            labels = [folder / i.relative_to(self.images).with_suffix(".txt") for i in images]
-            if any(map(Path.is_file, labels)):
+            texts = {p.relative_to(folder).with_suffix(""): p for p in list_files(folder, [".txt"])}
+            labels = [texts.get(i.relative_to(self.images).with_suffix("")) for i in images]
+            if any(labels):
                 return [Frame.of(i, self._boxes(label, i)) for i, label in zip(images, labels)]
         raise SfodError(f"No YOLO .txt file is named like an image in {self.images}.")
 
-    def _boxes(self, label: Path, image: Path) -> list[Box]:
-        if not label.is_file():
+    def _boxes(self, label: Path | None, image: Path) -> list[Box]:
+        if label is None:
             return []
         height, width = image_size(image)
         boxes: list[Box] = []

@@ -1,0 +1,61 @@
+import torch
+from detectron2.structures import Boxes, Instances
+from support import changed, weights_of
+
+import sfod
+from sfod.methods.guard import Comparison
+
+
+def detections(*rows):
+    table = torch.tensor(rows).float()
+    return [
+        Instances(
+            (99, 99), pred_boxes=Boxes(table[:, :4]), scores=table[:, 4], pred_classes=table[:, 5]
+        )
+    ]
+
+
+def test_a_box_is_kept_by_one_of_its_class_in_its_place():
+    boxes = [[10 * i, 0, 10 * i + 9, 9] for i in range(5)]
+    before = detections(*([*box, score, 0] for box, score in zip(boxes, (0.9, 0.9, 0.9, 0.9, 0.4))))
+    after = detections(
+        [*boxes[0], 0.35, 0], [*boxes[1], 0.2, 0], [*boxes[2], 0.9, 1], [*boxes[4], 0.9, 0]
+    )
+    assert Comparison.of(before, after) == Comparison(before=4, kept=1, after=2)
+
+
+def test_what_counts_as_collapse():
+    cases = {(20, 10, 60): False, (20, 9, 20): True, (20, 20, 61): True, (9, 0, 30): False}
+    assert {counts: Comparison(*counts).collapsed for counts in cases} == cases
+
+
+@sfod.LOSSES.register()
+def all_background(rows):
+    return -rows.mean(rows.log_probs[:, -1])
+
+
+def test_a_collapsed_run_ships_its_start(adapt, data, capsys):
+    clear = {"images": data / "cityscapes/leftImg8bit"}
+    sample = ["SFOD.SURVEY_IMAGES", 12]
+    start = weights_of(adapt(*sample, "SOLVER.MAX_ITER", 0, output="start", **clear))
+    assert changed(start, weights_of(adapt(*sample, output="sound", **clear)))
+    assert "Training collapsed" not in capsys.readouterr().out
+    ruin = ["SFOD.LOSSES.all_background", {"background": True, "weight": 99}, "SFOD.EMA", 0.1]
+    folder = adapt(*sample, *ruin, "SOLVER.BASE_LR", 0.01, "SOLVER.MAX_ITER", 6, **clear)
+    assert not changed(start, weights_of(folder))
+    assert "the model from before training" in (folder / "report.html").read_text()
+
+
+def test_stale_frozen_statistics_are_left_alone(adapt, source, data, tmp_path, capsys):
+    state = weights_of(source)
+    for key in [key for key in state if key.endswith("running_mean")]:
+        layer = key.removesuffix("running_mean")  # the same function, from other statistics
+        state[key] += 3 * (state[layer + "running_var"] + 1e-5).sqrt()
+        state[layer + "bias"] += 3 * state[layer + "weight"]
+    torch.save({"model": state}, tmp_path / "stale.pth")
+    frozen = ["MODEL.RESNETS.NORM", "FrozenBN", "SFOD.SURVEY_IMAGES", 12]
+    after = weights_of(
+        adapt(*frozen, weights=tmp_path / "stale.pth", images=data / "cityscapes/leftImg8bit")
+    )
+    assert "may not be the source's" in capsys.readouterr().out
+    assert all(torch.equal(after[key], state[key]) for key in after if "running" in key)
