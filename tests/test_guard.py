@@ -1,9 +1,10 @@
+import pytest
 import torch
 from detectron2.structures import Boxes, Instances
 from support import changed, weights_of
 
 import sfod
-from sfod.methods.guard import Comparison
+from sfod.methods.guard import Comparison, mirror_agreement
 
 
 def detections(*rows):
@@ -57,5 +58,18 @@ def test_stale_frozen_statistics_are_left_alone(adapt, source, data, tmp_path, c
     after = weights_of(
         adapt(*frozen, weights=tmp_path / "stale.pth", images=data / "cityscapes/leftImg8bit")
     )
-    assert "may not be the source's" in capsys.readouterr().out
+    assert "are 0% the target's" in capsys.readouterr().out
     assert all(torch.equal(after[key], state[key]) for key in after if "running" in key)
+
+
+def test_mirror_agreement():
+    plain = detections([0, 0, 10, 10, 0.8, 0], [40, 0, 50, 10, 0.4, 0])
+    mirrored = detections([89, 0, 99, 10, 0.5, 0], [49, 0, 59, 10, 0.2, 1])
+    expected = 2 * 0.8 * 0.5 - (0.8**2 + 0.4**2 + 0.5**2 + 0.2**2) / 2
+    assert mirror_agreement(plain, mirrored) == pytest.approx(expected)
+    assert mirror_agreement(plain, [mirrored[0][:0]]) == pytest.approx(-0.4)
+
+
+def test_fog_moves_the_statistics(adapt, source):
+    after = weights_of(adapt("SFOD.SURVEY_IMAGES", 8, "SOLVER.MAX_ITER", 0))
+    assert "backbone.stem.conv1.norm.running_var" in changed(after, weights_of(source))

@@ -115,8 +115,7 @@ class Method(nn.Module):
     def selection(self, model: Learner) -> str:
         """Which model is exported, in words."""
         if self.cfg.SOLVER.MAX_ITER == 0:
-            adapted = self.cfg.SFOD.NORM.BLEND > 0 and statistics_layers(model.student)
-            return "the starting model" + " with target statistics" * bool(adapted)
+            return "the starting weights, with no training step"
         role = "student" if model.exported is model.student else "EMA teacher"
         return f"the {role} after the last step"
 

@@ -31,12 +31,11 @@ def statistics_layers(model: nn.Module) -> dict[str, Any]:
         for name, layer in model.named_modules()
         if isinstance(layer, _BatchNorm | FrozenBatchNorm2d) and layer.running_mean is not None
     }
-    live = {name: layer for name, layer in layers.items() if not was_frozen(layer)}
+    live = {name: layer for name, layer in layers.items() if not _was_frozen(layer)}
     return live or {name: layer for name, layer in layers.items() if layer.running_mean.any()}  # type: ignore[union-attr]
 
 
-def was_frozen(layer: nn.Module) -> bool:
-    """Whether a layer is, or came from, FrozenBN."""
+def _was_frozen(layer: nn.Module) -> bool:
     return isinstance(layer, FrozenBatchNorm2d | _Thawed)
 
 
