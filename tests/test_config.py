@@ -51,7 +51,7 @@ def test_a_new_batch_size_rescales_what_was_not_given():
 
 def test_a_dumped_config_loads_to_the_same(tmp_path):
     cfg = training_config(
-        ROOT / "configs/sfod_foggy.yaml", ["SOLVER.IMS_PER_BATCH", 8, "SFOD.VIEWS.noise", None]
+        ROOT / "configs/sfod_foggy.yaml", ["SOLVER.IMS_PER_BATCH", 8, "SFOD.VIEWS.rescale", None]
     )
     again = training_config(write(tmp_path / "dump.yaml", cfg.dump(sort_keys=False)))
     assert json.dumps(again) == json.dumps(cfg)

@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 import torch
 from detectron2.structures import Boxes, Instances
-from support import changed, weights_of
+from PIL import Image
+from support import changed, weights_of, write
 
 import sfod
 from sfod.methods.guard import Comparison, mirror_agreement
@@ -70,6 +72,9 @@ def test_mirror_agreement():
     assert mirror_agreement(plain, [mirrored[0][:0]]) == pytest.approx(-0.4)
 
 
-def test_fog_moves_the_statistics(adapt, source):
-    after = weights_of(adapt("SFOD.SURVEY_IMAGES", 8, "SOLVER.MAX_ITER", 0))
-    assert "backbone.stem.conv1.norm.running_var" in changed(after, weights_of(source))
+def test_statistics_move_where_they_undo_the_shift(adapt, source, data, tmp_path):
+    for index, path in enumerate((data / "cityscapes/leftImg8bit").rglob("*.png")):
+        write(tmp_path / f"pale/{index}.png", np.array(Image.open(path)) // 4 + 150)
+    folder = adapt("SFOD.SURVEY_IMAGES", 12, "SOLVER.MAX_ITER", 0, images=tmp_path / "pale")
+    assert "backbone.stem.conv1.norm.running_var" in changed(weights_of(folder), weights_of(source))
+    assert "are 100% the target's" in torch.load(folder / "model_final.pth")["selection"]

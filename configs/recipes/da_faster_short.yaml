@@ -7,10 +7,8 @@ SFOD:
   LOSS_LR: 0.003
   IMAGE_DISCRIMINATOR: {pointwise: {hidden: 64, std: 0.05}}
   INSTANCE_DISCRIMINATOR: {mlp: {hidden: [128, 128]}}
-  LOSSES:
-    image_alignment: {reversal: 1.0}
 SOLVER:
-  BASE_LR: 0.00004
+  BASE_LR: 0.00003
   MAX_ITER: 120
   WARMUP_ITERS: 10
   LR_SCHEDULER_NAME: WarmupCosineLR

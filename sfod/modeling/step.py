@@ -95,7 +95,12 @@ class Step:
         """The teacher's predictions at the sites."""
         sites = self.sites
         with torch.no_grad():
-            return self.teacher.rows(sites)
+            rows = self.teacher.rows(sites)
+        if isinstance(self.teacher, DetectorPass) and self.learner.labeler is None:
+            # Soft labels have no count of their own. This one falls if the teacher collapses.
+            count = int((rows.probs[:, -1] < 0.5).sum()) / len(self._inputs)
+            get_event_storage().put_scalar("foreground_rois_per_image", count)
+        return rows
 
     @cached_property
     def rows(self) -> Rows:

@@ -1,15 +1,12 @@
-# Target statistics, then a mean teacher with soft labels and the super-target view.
+# Target statistics as far as they help, then a mean teacher with soft labels, guarded.
 _BASE_: _teacher_student.yaml
 SFOD:
   METHOD:
     guarded: {}
   VIEWS:
     rescale: {scale: [0.7, 1.0]}
-    super_target: {beta: [0.6, 1.0]}
-    noise: {std: 0.02}
-  LABELER:
-    threshold: {score: 0.5, ignore_above: 0.1}
+    super_target: {beta: [0.7, 1.0]}
+  # No hard labels, even for the RPN: they teach the objects that the teacher misses as background.
   LOSSES:
-    pseudo_boxes: {heads: false}
     soft_pseudo_label: {background: true}
     soft_boxes: {}

@@ -96,7 +96,7 @@ def _history(path: Path) -> Figure | None:
             values = json.loads(line)
             steps[values["iteration"] + 1] = values  # the last time, if a resume repeated it
     names = {name for values in steps.values() for name in values}
-    shown = sorted(names & {"pseudo_labels_per_image"}) + sorted(
+    shown = sorted(n for n in names if n.endswith("_per_image")) + sorted(
         n for n in names if n.startswith("loss")
     )
     if len(steps) < 2 or not shown:
