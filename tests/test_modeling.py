@@ -65,9 +65,9 @@ def test_super_target_estimators(estimator, mean):
 
 
 def test_super_target_is_a_picture_and_refuses_a_batch_of_one():
-    view, ramp = SuperTarget(beta=0.5, size=(2, 4)), torch.arange(4.0).expand(3, 2, 4)
+    view, ramp = SuperTarget(beta=0.5, size=(2, 4)), (torch.arange(4.0) / 4).expand(3, 2, 4)
     view.prepare(lambda: [ramp])
-    assert view(torch.zeros(3, 2, 4))[0, 0].tolist() == [0, 0.5, 1, 1.5]
+    assert view(torch.zeros(3, 2, 4))[0, 0].tolist() == [0, 0.125, 0.25, 0.375]
     with pytest.raises(SfodError, match="perturbs nothing"):
         learner("soap", "SFOD.VIEWS.super_target.estimator", "batch", "SOLVER.IMS_PER_BATCH", 1)
 

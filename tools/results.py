@@ -44,7 +44,7 @@ TERMS = {
     "instance": "instance_alignment",
     "consistency": "alignment_consistency",
 }
-ABLATION = ["none", "image", "instance", "image+instance", "image+instance+consistency"]
+ABLATION = ["none", "image", "image+instance", "image+instance+consistency"]
 
 
 def detection(
@@ -83,7 +83,8 @@ def experiments(models: Path) -> dict[str, Callable[[Path], None]]:
     found: dict[str, Callable[[Path], None]] = {}
     for shift in SHIFTS:
         for method in ["source", *RECIPES]:
-            found[f"{shift}/{method}"] = partial(detection, models, shift, method, {})
+            short = {"SOLVER.MAX_ITER": 50} if method in ("mean_teacher", "soap") else {}
+            found[f"{shift}/{method}"] = partial(detection, models, shift, method, short)
         for kept in ABLATION:
             off = {loss: None for term, loss in TERMS.items() if term not in kept.split("+")}
             overrides = {"DATASETS.TRAIN": [SHIFTS["day"][0]], "SFOD.LOSSES": off}

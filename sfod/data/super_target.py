@@ -19,7 +19,8 @@ class SuperTarget(View):
     more target than the target. N is kept at one `size` and stretched over each image.
 
     Args:
-        beta: the image's share, or a range to draw it from for each image.
+        beta: the image's share, or a range to draw it from for each image. Above 1, N is taken
+            away instead.
         estimator: N is the mean of a sample of the "dataset", of the "batch", or a "running"
             mean of batch means with this `momentum`.
     """
@@ -37,8 +38,8 @@ class SuperTarget(View):
     ) -> None:
         super().__init__()
         self.low, self.high = beta if isinstance(beta, Sequence) else (beta, beta)
-        if not 0 <= self.low <= self.high <= 1:
-            raise ValueError("beta must lie between 0 and 1")
+        if not 0 <= self.low <= self.high <= 2:
+            raise ValueError("beta must lie between 0 and 2")
         if estimator not in ("dataset", "batch", "running"):
             raise ValueError("estimator must be dataset, batch or running")
         if estimator == "batch" and batch_size < 2:
@@ -67,4 +68,4 @@ class SuperTarget(View):
 
     def forward(self, image: Tensor) -> Tensor:
         perturbation = resize(self.perturbation, (image.shape[1], image.shape[2]))
-        return torch.lerp(perturbation, image, uniform(self.low, self.high))
+        return torch.lerp(perturbation, image, uniform(self.low, self.high)).clamp(0, 1)

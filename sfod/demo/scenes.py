@@ -135,7 +135,7 @@ def write_cityscapes(root: Path, split: str, count: int, seed: int = 0, fog: flo
     for index in range(count):
         random = np.random.default_rng((seed, index, *split.encode()))
         scene = _draw(random)
-        clear = np.exp(-fog * random.uniform(0.6, 1.6) * scene.depth)[..., None].astype(np.float32)
+        clear = np.exp(-fog * random.uniform(1.3, 1.7) * scene.depth)[..., None].astype(np.float32)
         foggy = scene.pixels * clear + float(random.uniform(185, 225)) * (1 - clear)
         pictures = {
             ("leftImg8bit", "leftImg8bit"): _photograph(scene.pixels, random),

@@ -6,9 +6,11 @@ SFOD:
     information_entropy: {weight: 0.1}
 TASKS:
   detection: &photometric
+    SOLVER: {IMS_PER_BATCH: 2, MAX_ITER: 20}  # each image goes through four times
     SFOD:
       COMMITTEE_VIEWS: {color_jitter: {p: 1.0}, blur: {}}
   segmentation: *photometric
   classification:
+    SOLVER: {IMS_PER_BATCH: 16, MAX_ITER: 35}
     SFOD:
       COMMITTEE_VIEWS: {rand_augment: {operations: 3, magnitude: 2}}
