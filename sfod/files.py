@@ -25,6 +25,12 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+def remove_partials(folder: Path) -> None:
+    """Delete the checkpoints that a killed process left half written."""
+    for path in folder.glob(".*.pth.*.partial"):
+        path.unlink()
+
+
 def write_text(path: Path, text: str) -> None:
     """Write UTF-8 atomically."""
     with atomic_write(path) as file:

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from support import ROOT, TINY, changed, results_of, run, weights_of
+from support import ROOT, TINY, changed, results_of, run, weights_of, write
 
 import sfod
 from sfod.engine.updater import rate_factor
@@ -43,13 +43,15 @@ def crash():
 
 
 @pytest.mark.parametrize("method", ["default", "soap", "shot"])
-def test_a_crashed_run_resumes_bit_for_bit(adapt, method):
+def test_a_crashed_run_resumes_bit_for_bit(adapt, method, tmp_path):
     settings = ["--method", method, *SCRIPTED, *STATEFUL]
     whole = weights_of(adapt(*settings, output="whole"))
     ACTIONS.update({"calls": 0, 4: crash})
     with pytest.raises(MemoryError):
         adapt(*settings)
+    half_saved = write(tmp_path / "out/.resume.pth.7.partial", "")
     assert not changed(whole, weights_of(adapt(*settings, "--resume")))
+    assert not half_saved.exists()
     assert ACTIONS["calls"] == 4 + 4  # from step 2, not from the start
     assert not changed(whole, weights_of(adapt(*settings, "--resume")))  # finished already
 
@@ -104,6 +106,12 @@ def test_nothing_is_overwritten_unasked(adapt, data, capsys):
         adapt(*arguments, **options, status=1)
         assert message in capsys.readouterr().err
     assert (folder / "model_final.pth").read_bytes() == model
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "results.json", "model_final.pth"])
+def test_another_tools_files_are_left_alone(adapt, tmp_path, name):
+    path = write(tmp_path / "out" / name, [1])
+    assert list(adapt("--resume", status=1).iterdir()) == [path] and path.read_text() == "[1]"
 
 
 def test_a_finished_run_can_be_lengthened(adapt):

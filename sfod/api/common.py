@@ -12,11 +12,12 @@ from sfod.data.classes import Labels
 from sfod.engine import runtime
 from sfod.engine.class_names import class_names
 from sfod.engine.inference import check_images
+from sfod.engine.run import MODEL_FILE
 from sfod.engine.weights import Weights, read_weights
 from sfod.methods.domains import open_labels
 from sfod.progress import console
 from sfod.report.page import REPORT_FILE, RunSummary, write_page
-from sfod.report.results import Results, record, score_table, show
+from sfod.report.results import Results, read_results, record, score_table, show
 
 Pathlike = str | Path
 Overrides = Sequence[Any] | dict[str, Any]
@@ -47,7 +48,8 @@ def open_model(
 
 
 def open_tests(cfg: CfgNode, classes: Sequence[str]) -> dict[str, Labels]:
-    """`DATASETS.TEST`, checked before any slow work."""
+    """`DATASETS.TEST`, checked before any slow work, as is the file that its scores will join."""
+    read_results(Path(cfg.OUTPUT_DIR))
     tests = {name: open_labels(cfg, name, classes) for name in cfg.DATASETS.TEST}
     for labels in tests.values():
         check_images(labels)
@@ -58,9 +60,7 @@ def publish(folder: Path, results: Results, run: RunSummary | None = None) -> Re
     """Record and print results. A training run's own page is never replaced by a later score's."""
     if comm.is_main_process():
         everything = record(folder, results)
-        taken = (
-            run is None and (folder / "metrics.json").exists() and (folder / REPORT_FILE).exists()
-        )
+        taken = run is None and (folder / MODEL_FILE).exists() and (folder / REPORT_FILE).exists()
         page = folder / ("evaluation.html" if taken else REPORT_FILE)
         write_page(page, everything, run)
         for name, result in results.items():

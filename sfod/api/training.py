@@ -77,7 +77,7 @@ def train(
         cfg.MODEL.WEIGHTS = str(finished) if finished.exists() else cfg.MODEL.WEIGHTS
     weights = read_weights(cfg.MODEL.WEIGHTS)
     required = bool(cfg.DATASETS.TEST or cfg.DATASETS.TRAIN)
-    names = class_names(cfg, weights, cfg.DATASETS.TRAIN, required)
+    names = class_names(cfg, weights, cfg.DATASETS.TRAIN or cfg.SFOD.TARGET, required)
     if not eval_only:
         return _run(cfg, weights, names, resume)
     if not cfg.DATASETS.TEST:
@@ -100,7 +100,7 @@ def _run(cfg: CfgNode, start: Weights, names: list[str], resume: bool) -> Result
     console.print(f"Model: {outcome.weights.origin}\nIt is {outcome.weights.selection}.")
 
     models = {"adapted": load_model(cfg, outcome.weights)}
-    if start.state is not None and not start.backbone_only:
+    if start.trained:
         models = {"source": load_model(cfg, start)} | models
     results = {}
     with runtime.logging_to(Path(cfg.OUTPUT_DIR)):

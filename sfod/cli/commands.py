@@ -1,13 +1,14 @@
 """From parsed options to the function that does the work."""
 
 import os
-import subprocess
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
 import torch
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from sfod import api, registry
 from sfod.api.scoring import score_predictions
@@ -45,10 +46,15 @@ def _launch(argv: Sequence[str], processes: int, machines: int, rank: int, url: 
             f"--master-addr={address.hostname}",
             f"--master-port={address.port}",
         ]
-    threads = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // processes, 1))}
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={machines}", *meeting]
-    command = [*torchrun, f"--nproc-per-node={processes}", "-m", "--", "sfod", *argv]
-    return subprocess.call(command, env=os.environ | threads)
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // processes, 1)))
+    sizes = [f"--nnodes={machines}", f"--nproc-per-node={processes}"]
+    try:
+        torchrun.run(torchrun.parse_args([*sizes, *meeting, "-m", "--", "sfod", *argv]))
+    except ChildFailedError:  # the process has said why
+        return 1
+    except SignalException:  # passed on to the processes, which save
+        return 130
+    return 0
 
 
 def _evaluate(predictions: str | None, **options: Any) -> None:
@@ -70,6 +76,8 @@ def _list() -> None:
         "Views": registry.VIEWS,
         "Pseudo-labellers": registry.LABELERS,
         "Discriminators": registry.DISCRIMINATORS,
+        "Method classes": registry.METHODS,
+        "Backbones, besides detectron2's": registry.BACKBONES,
         "Models": registry.ADAPTERS,
         "Data sets": registry.DATASETS,
     }

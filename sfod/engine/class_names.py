@@ -21,7 +21,7 @@ def class_names(
     if not names and trained_on:
         key = "stuff_classes" if adapter.task == "segmentation" else "thing_classes"
         registered = MetadataCatalog.get(trained_on[0]).get(key, ())
-        if not registered and trained_on[0] in cfg.DATASETS.TRAIN:  # about to be read anyway
+        if not registered and not weights.trained and cfg.DATASETS.TRAIN:  # any order will do
             dataset = open_dataset(trained_on[0], adapter.task, cfg.SFOD.DATASETS)
             registered = dataset.classes or sorted({n for f in dataset.frames() for n in f.names})
         names = list(registered) if len(registered) == count else []

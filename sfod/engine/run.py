@@ -22,6 +22,7 @@ from sfod.registry import ADAPTERS
 logger = logging.getLogger(__name__)
 
 MODEL_FILE = "model_final.pth"
+CONFIG_FILE = "config.yaml"
 
 
 @dataclass
@@ -43,10 +44,11 @@ def check_output(cfg: CfgNode, resume: bool) -> None:
         raise SfodError(
             f"The result would replace {start}, its own start. Use another output folder."
         )
-    if earlier and not (resume and (folder / RESUME_FILE).exists()):
-        can_resume = " Continue it with --resume, or" if (folder / RESUME_FILE).exists() else ""
-        use = "use" if can_resume else "Use"
-        raise SfodError(f"{folder} already holds a run.{can_resume} {use} another output folder.")
+    if (folder / RESUME_FILE).exists():
+        if not resume:
+            raise SfodError(f"{folder} already holds a run. Add --resume, or use another folder.")
+    elif taken := [name for name in (MODEL_FILE, CONFIG_FILE) if (folder / name).exists()]:
+        raise SfodError(f"{folder} already holds a run's {taken[0]}. Use another output folder.")
 
 
 def build_learner(cfg: CfgNode, student: torch.nn.Module) -> Learner:
@@ -71,13 +73,13 @@ def fit(
         trainer.restore(read_state(folder / RESUME_FILE, trainer.run))
     comm.synchronize()  # every process has looked at the folder before any writes to it
     with logging_to(folder):
-        if comm.is_main_process():
-            write_text(folder / "config.yaml", cfg.dump(sort_keys=False, allow_unicode=True))
         logger.info("From %s, at step %d.", start.origin or "random weights", trainer.step)
         for name in cfg.SFOD.IMPORTS:
             logger.info("Imported %s, as SFOD.IMPORTS asks.", name)
         if not resuming:
             trainer.begin(start.source_statistics)
+        if comm.is_main_process():  # after the first save: a config alone is another tool's
+            write_text(folder / CONFIG_FILE, cfg.dump(sort_keys=False, allow_unicode=True))
         trainer.train()
         statistics = method.finish(learner) or start.source_statistics
         selection = method.selection(learner)

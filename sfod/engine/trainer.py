@@ -19,6 +19,7 @@ from sfod.engine.resume import RESUME_FILE
 from sfod.engine.updater import Updater
 from sfod.engine.weights import read_file, save_file
 from sfod.errors import SfodError, some
+from sfod.files import remove_partials
 from sfod.losses.distributed import all_sum
 from sfod.methods import Method
 from sfod.modeling import Learner
@@ -69,6 +70,7 @@ class Trainer:
     def save(self) -> None:
         """Replace the resume file."""
         if comm.is_main_process():
+            remove_partials(self.folder)
             progress = {"step": self.step, "failed_steps": self.failed_steps, "run": dict(self.run)}
             progress["skipped_images"] = self.method.domains.skipped
             save_file(self.folder / RESUME_FILE, self.updater.state_dict() | progress)

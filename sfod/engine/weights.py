@@ -49,6 +49,11 @@ class Weights:
     selection: str = "as given"
     backbone_only: bool = False
 
+    @property
+    def trained(self) -> bool:
+        """Whether these are the weights of a whole model."""
+        return self.state is not None and not self.backbone_only
+
 
 class _ArrayUnpickler(pickle.Unpickler):
     """Builds arrays and plain containers, and refuses everything else."""
@@ -141,7 +146,7 @@ def preprocessing(cfg: CfgNode) -> dict[str, Any]:
 
 def load_model(cfg: CfgNode, weights: Weights, trained: bool = True) -> Any:
     """The plain model in evaluation mode. If `trained`, the weights must cover all of it."""
-    if trained and (weights.state is None or weights.backbone_only):
+    if trained and not weights.trained:
         given = f"'{weights.origin}' holds only a backbone" if weights.origin else "none are given"
         raise SfodError(f"This needs a trained model's weights, but {given}. Set MODEL.WEIGHTS.")
     for key, value in preprocessing(cfg).items():

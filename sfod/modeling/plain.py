@@ -28,6 +28,8 @@ def build_plain(cfg: CfgNode) -> Any:
     if cfg.MODEL.BACKBONE.NAME not in BACKBONE_REGISTRY:
         name, known = cfg.MODEL.BACKBONE.NAME, dict(BACKBONE_REGISTRY)
         raise SfodError(f"Unknown backbone '{name}'. {nearest(name, known)}")
+    if cfg.MODEL.PROPOSAL_GENERATOR.NAME in ("PrecomputedProposals", "RRPN"):
+        raise SfodError("sfod cannot run a detector with precomputed proposals or rotated boxes.")
     try:
         model = META_ARCH_REGISTRY.get(cfg.SFOD.DETECTOR)(cfg)
     except (KeyError, AssertionError) as error:

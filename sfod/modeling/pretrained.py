@@ -29,9 +29,8 @@ def load_imagenet(cfg: CfgNode, model: Any) -> None:
     import timm  # slow to import, and adaptation does without it
 
     name = cfg.MODEL.WEIGHTS.removeprefix(SCHEME)
-    if cfg.INPUT.FORMAT != "RGB" or (
-        hasattr(model.backbone, "bottom_up") and cfg.MODEL.RESNETS.STRIDE_IN_1X1
-    ):
+    strided = "resnet" in cfg.MODEL.BACKBONE.NAME and cfg.MODEL.RESNETS.STRIDE_IN_1X1
+    if cfg.INPUT.FORMAT != "RGB" or (strided and not isinstance(model, TimmClassifier)):
         raise SfodError(f"{name} needs INPUT.FORMAT RGB and MODEL.RESNETS.STRIDE_IN_1X1 False.")
     try:
         state = timm.create_model(name, pretrained=True, num_classes=0).state_dict()

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from sfod.data.classes import Labels
+from sfod.errors import SfodError
 from sfod.evaluation import SCORERS
 from sfod.files import read_json, write_text
 from sfod.progress import console
@@ -48,7 +49,14 @@ def entry(
 
 def read_results(folder: Path) -> Results:
     """A folder's results, if it has any."""
-    return read_json(folder / RESULTS_FILE) if (folder / RESULTS_FILE).exists() else {}
+    path = folder / RESULTS_FILE
+    results = read_json(path) if path.exists() else {}
+    if not isinstance(results, dict) or not all(
+        isinstance(result, dict) and result.get("format_version") == FORMAT_VERSION
+        for result in results.values()
+    ):
+        raise SfodError(f"{path} is not from this version of sfod. Use another output folder.")
+    return results
 
 
 def record(folder: Path, new: Results) -> Results:
