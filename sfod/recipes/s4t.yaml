@@ -5,7 +5,8 @@ SFOD:
     color_jitter: {p: 1.0}
     crop: {area: [0.25, 0.5]}
   LOSSES:
-    selective_self_training: {}
+    selective_self_training: {diversity_weight: 1.5}  # with less, the rare classes fade
 TASKS:
   detection:
   segmentation:
+    SOLVER: {BASE_LR: 0.002}
