@@ -76,7 +76,7 @@ def stock_step(cfg: CfgNode, loaded: Any, domains: Domains) -> Step:
                     sure.image_size, gt_boxes=sure.pred_boxes, gt_classes=sure.pred_classes
                 )
                 inputs.append({"image": record["strong"], "instances": labels})
-            loss = sum(student(inputs).values())
+            loss = torch.stack(list(student(inputs).values())).sum()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

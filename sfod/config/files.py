@@ -30,7 +30,9 @@ def _anchor_sizes(loader: _Loader, node: yaml.SequenceNode) -> list[list[float]]
 
 
 _Loader.add_constructor("tag:yaml.org,2002:python/object/apply:eval", _anchor_sizes)
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_yaml_seq)
+_Loader.add_constructor(
+    "tag:yaml.org,2002:python/tuple", _Loader.yaml_constructors["tag:yaml.org,2002:seq"]
+)
 
 
 def read_yaml(path: Path) -> Layer:
