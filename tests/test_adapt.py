@@ -80,15 +80,16 @@ def test_target_labels_change_no_weight(source, data, tmp_path, monkeypatch):
     assert "roi_heads.box_head.fc1.weight" in changed(labeled, weights_of(source))
 
 
-def test_the_export_runs_in_stock_detectron2_without_sfod(adapt, source, fog, tmp_path):
-    folder = adapt()
+def test_the_export_runs_in_stock_detectron2_without_sfod(adapt, source, data, tmp_path):
+    images = data / "cityscapes/leftImg8bit/val"
+    folder = adapt(images=images)
     saved = torch.load(folder / "model_final.pth", weights_only=True)
     assert list(saved["model"]) == list(weights_of(source))
     assert (saved["classes"], saved["format_version"]) == (["person", "car", "truck", "bus"], 1)
     stock = sfod.config.training_config(TINY, ["MODEL.WEIGHTS", str(folder / "model_final.pth")])
     del stock["SFOD"]
     write(tmp_path / "stock.yaml", stock.dump())
-    image = next(fog.rglob("*.png"))
+    image = min(images.rglob("*.png"))
     code = (
         "import sys, cv2, logging, warnings\n"
         "sys.modules['sfod'] = None; warnings.simplefilter('ignore')\n"

@@ -74,7 +74,7 @@ def test_mirror_agreement():
 
 def test_statistics_move_where_they_undo_the_shift(adapt, source, data, tmp_path):
     for index, path in enumerate((data / "cityscapes/leftImg8bit").rglob("*.png")):
-        write(tmp_path / f"pale/{index}.png", np.array(Image.open(path)) // 4 + 150)
+        write(tmp_path / f"pale/{index}.png", np.array(Image.open(path)) // 4 + 87)
     folder = adapt("SFOD.SURVEY_IMAGES", 12, "SOLVER.MAX_ITER", 0, images=tmp_path / "pale")
     assert "backbone.stem.conv1.norm.running_var" in changed(weights_of(folder), weights_of(source))
     assert "are 100% the target's" in torch.load(folder / "model_final.pth")["selection"]
