@@ -39,6 +39,14 @@ RECIPES = [
     "sentry",
     "s4t",
 ]
+SHORTENED = {  # on the detector
+    "soap": {"SOLVER.MAX_ITER": 50},
+    "mean_teacher": {"SOLVER.MAX_ITER": 40, "SFOD.SURVEY_IMAGES": 48},
+    **{
+        name: {"SOLVER.MAX_ITER": 20, "SFOD.SURVEY_IMAGES": 48}
+        for name in ("shot", "rpl", "slr", "sentry", "s4t")
+    },
+}
 TERMS = {
     "image": "image_alignment",
     "instance": "instance_alignment",
@@ -83,7 +91,7 @@ def experiments(models: Path) -> dict[str, Callable[[Path], None]]:
     found: dict[str, Callable[[Path], None]] = {}
     for shift in SHIFTS:
         for method in ["source", *RECIPES]:
-            short = {"SOLVER.MAX_ITER": 50} if method in ("mean_teacher", "soap") else {}
+            short = SHORTENED.get(method, {})
             found[f"{shift}/{method}"] = partial(detection, models, shift, method, short)
         for kept in ABLATION:
             off = {loss: None for term, loss in TERMS.items() if term not in kept.split("+")}
