@@ -1,5 +1,8 @@
 """The default recipe: its statistics, its labels and its guard."""
 
+from collections import Counter
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -13,8 +16,9 @@ from sfod.data.loader import Loader, PseudoLabeledLoader
 from sfod.data.views import Focus
 from sfod.engine.alarms import Alarms
 from sfod.engine.weights import load_model, read_weights
-from sfod.methods.agreement import consensus_ap, mirror_agreement
-from sfod.methods.guard import Guard
+from sfod.methods.agreement import choose_scale, consensus_ap, mirror_agreement
+from sfod.methods.guard import Guard, least_agreement
+from sfod.methods.sampling import draw_images
 from sfod.modeling.adapters import RCNNPass
 from sfod.modeling.consensus import fuse
 from sfod.modeling.norms import rebase, statistics_layers
@@ -68,12 +72,39 @@ def test_fixed_labels_follow_the_loaders_flips_and_sizes(tmp_path):
     picture[20:40, 10:30] = 255
     cfg = training_config(TINY, ["INPUT.MIN_SIZE_TRAIN", [50]])
     target = Loader(cfg, ["unused.png", str(write(tmp_path / "a.png", picture))])
-    batch = next(
-        PseudoLabeledLoader(cfg, target, {1: detections([10, 20, 30, 40, 1, 0])}).training(8)
-    )
+    labels = {1: detections([10, 20, 30, 40, 1, 0])}
+    batch = next(PseudoLabeledLoader(cfg, target, labels, [1]).training(8))
     boxes = [tuple(record["detections"].pred_boxes.tensor[0].int().tolist()) for record in batch]
     assert set(boxes) == {(5, 10, 15, 20), (35, 10, 45, 20)}
     assert all(record["image"][0, 15, box[0] + 5] == 255 for record, box in zip(batch, boxes))
+
+
+def test_a_mixed_image_is_the_mean_of_two_and_has_both_their_boxes(tmp_path):
+    cfg = training_config(TINY, ["INPUT.MIN_SIZE_TRAIN", [50], "INPUT.RANDOM_FLIP", "none"])
+    pictures = [np.full((100, 100, 3), 40, np.uint8), np.full((100, 200, 3), 200, np.uint8)]
+    target = Loader(cfg, [str(write(tmp_path / f"{i}.png", x)) for i, x in enumerate(pictures)])
+    labels = {0: detections([0, 0, 20, 20, 1, 0]), 1: detections([50, 50, 100, 100, 1, 1])}
+    seen = set()
+    for record in next(PseudoLabeledLoader(cfg, target, labels, [0, 1], 0.5).training(40)):
+        found, (height, width) = record["detections"], record["image"].shape[1:]
+        seen.add((int(record["image"].float().mean()), *sorted(found.pred_classes.tolist())))
+        shares = found.pred_boxes.tensor / torch.tensor([width, height] * 2)
+        expected = torch.tensor([[0, 0, 0.2, 0.2], [0.5, 0.5, 1, 1]])[found.pred_classes]
+        torch.testing.assert_close(shares, expected)
+    assert seen == {(40, 0), (200, 1), (40, 0, 0), (200, 1, 1), (120, 0, 1)}
+
+
+def test_rare_classes_are_drawn_more_but_a_stray_box_is_not():
+    box = [0, 0, 9, 9]
+    found = {
+        3: detections(*[[*box, 1, 0]] * 246),  # worth 246 / 256^¾ = 3.844
+        5: detections(*[[*box, 1, 1]] * 6),  # 6 / 16^¾ = 0.75
+        7: detections([*box, 0.25, 2], [*box, 0.1, 1]),  # 0.0625 / 10.06^¾ = 0.011
+        9: detections(),
+    }
+    assert Counter(draw_images(found, 100, 1)) == {3: 83, 5: 17}
+    assert Counter(draw_images(found, 100, 0.8)) == {3: 72, 5: 18, 7: 5, 9: 5}
+    assert draw_images({2: detections(), 1: detections()}, 4, 1) == [1, 1, 2, 2]
 
 
 def test_focus_keeps_the_rows_of_the_objects():
@@ -100,21 +131,21 @@ def test_consensus_ap_pays_once_for_a_box_and_charges_for_junk():
     assert consensus_ap([found[:0]], reference) == 0
 
 
-def test_the_scale_is_the_largest_that_the_detector_follows(monkeypatch):
+def test_the_scale_is_the_largest_that_the_detector_follows():
     boxes = [[10 * i, 0, 10 * i + 9, 9, 1, 0] for i in range(10)]
     found = {1: 8, 1.5: 6, 1.25: 8, 1.1: 8}  # of the mirror image's ten
 
-    def detect(run, scale=1, mirror=False):
+    def detect(scale=1, mirror=False):
         return [detections(*boxes[: 10 if mirror else found[scale]])]
 
-    monkeypatch.setattr(sfod.methods.agreement, "detect", detect)
-    assert sfod.methods.agreement.choose_scale([None]) == 1.25
-    assert sfod.methods.agreement.choose_scale([None], [1.5]) == 1
+    assert choose_scale(SimpleNamespace(detect=detect)) == 1.25
+    assert choose_scale(SimpleNamespace(detect=detect), [1.5]) == 1
 
 
 def test_the_guard_keeps_the_latest_near_the_best():
     guard, network = Guard(), torch.nn.Linear(1, 1)
-    verdicts = [guard.consider(*x, network) for x in enumerate([50, 52, 51.2, 50.5, 38])]
+    verdicts = [guard.consider(*x, network) for x in enumerate([50, 52, 47, 46.5, 38])]
+    assert [least_agreement(x) for x in (60, 96, 100)] == [54, 93, 99]
     assert guard.best_step == 2 and verdicts == [False] * 4 + [True]
 
 
@@ -146,9 +177,10 @@ def test_held_out_images_never_train(adapt, clear):
 
     folder = adapt("SFOD.LOSSES.Spy", "{}", "SOLVER.MAX_ITER", 12, images=clear)
     del sfod.LOSSES["Spy"]
-    held = torch.load(folder / "resume.pth")["method"]["guard._extra_state"]["reference"]
     files = sorted(map(str, clear.rglob("*.png")))
-    assert len(held) == 2 and set(seen) == set(files) - {files[index] for index in held}
+    held = Loader(training_config(TINY, []), files).order[:2]
+    assert set(seen) == set(files) - {files[index] for index in held}
+    assert "2 held-out image(s)" in selection(folder)
 
 
 def test_images_without_objects_change_nothing(adapt, source, tmp_path):

@@ -31,12 +31,12 @@ from sfod.methods.guard import CHECKS
 STEPS = 40
 _random = np.random.default_rng(0)
 SHIFTS: dict[str, tuple[Callable[[np.ndarray], np.ndarray], int]] = {  # and the harmful rate
-    "none": (lambda x: x, 30),
-    "blur": (lambda x: cv2.GaussianBlur(x, (0, 0), 2), 10),
-    "dark": (lambda x: 120 * (x / 255) ** 2 + _random.normal(0, 3, x.shape), 100),
-    "noise": (lambda x: x + _random.normal(0, 35, x.shape), 30),
-    "tint": (lambda x: x * [0.5, 0.8, 1.2], 10),
-    "posterised": (lambda x: x // 64 * 64 + 32, 100),
+    "none": (lambda x: x, 50),
+    "blur": (lambda x: cv2.GaussianBlur(x, (0, 0), 4.5), 20),
+    "dark": (lambda x: 50 * (x / 255) ** 2.5 + _random.normal(0, 4, x.shape), 100),
+    "noise": (lambda x: x + _random.normal(0, 110, x.shape), 50),
+    "tint": (lambda x: x[..., [1, 0, 2]] * [0.5, 0.8, 1.2], 20),
+    "glare": (lambda x: x * np.linspace(0.15, 3, x.shape[1])[:, None], 100),
 }
 
 

@@ -78,17 +78,21 @@ class Loader:
     def _label(self, record: Input, flips: list[int]) -> Input:
         return record
 
+    def _load_or_skip(self, index: int, seed: Sequence[int] | None = None) -> Input | None:
+        if self.files[index] in self.skipped:
+            return None
+        try:
+            return self.load(index, None if seed is None else np.random.default_rng(seed))
+        except UnreadableImage as error:
+            self.skipped.add(self.files[index])
+            logger.log(logging.WARNING if len(self.skipped) <= 3 else logging.INFO, "%s", error)
+            return None
+
     def _load_or_next(self, index: int, seed: Sequence[int] | None = None) -> Input:
         """`load`, with the next readable image standing in for one that is not."""
         for offset in range(len(self)):
-            other = (index + offset) % len(self)
-            if self.files[other] in self.skipped:
-                continue
-            try:
-                return self.load(other, None if seed is None else np.random.default_rng(seed))
-            except UnreadableImage as error:
-                self.skipped.add(self.files[other])
-                logger.log(logging.WARNING if len(self.skipped) <= 3 else logging.INFO, "%s", error)
+            if record := self._load_or_skip((index + offset) % len(self), seed):
+                return record
         raise SfodError(f"None of the {len(self)} images can be read, such as {self.files[0]}.")
 
     def training(self, batch_size: int, start: int = 0) -> Iterator[list[Input]]:
@@ -106,11 +110,20 @@ class Loader:
         positions = count(start * batch_size + self.rank, self.world)
         return _batched(self._ahead(load, positions, batch_size), batch_size // self.world)
 
-    def survey(self, images: int, batch_size: int, start: int = 0) -> Iterator[list[Input]]:
-        """This process's share of the `images` from `start` on in a fixed order, at test size."""
-        indices = _shuffled(len(self), (*self.seed, 0))[start : start + images]
-        share = indices[self.rank :: self.world] or indices[:1]
+    @property
+    def order(self) -> list[int]:
+        """The indices in a random order that the seed fixes."""
+        return _shuffled(len(self), (*self.seed, 0))
+
+    def survey(self, images: int, batch_size: int) -> Iterator[list[Input]]:
+        """This process's share of the first `images` in `order`, at test size; at least one."""
+        share = self.order[self.rank : images : self.world] or self.order[:1]
         return _batched(self._ahead(self._load_or_next, share, batch_size), batch_size)
+
+    def readable(self, indices: Sequence[int], batch_size: int) -> Iterator[list[Input]]:
+        """This process's share of the images, at test size, without those that cannot be read."""
+        records = self._ahead(self._load_or_skip, indices[self.rank :: self.world], batch_size)
+        return _batched(filter(None, records), batch_size)
 
     def at_random(self, indices: Sequence[int], batch_size: int) -> Iterator[list[Input]]:
         """The images at test size, in a fixed random order. An unreadable image is an error."""
@@ -176,11 +189,35 @@ class LabeledLoader(Loader):
 
 
 class PseudoLabeledLoader(Loader):
-    """Those of a target's images that have `labels`, each with its own as `detections`."""
+    """The `draws` from a target's images, each with its `labels` as `detections`.
 
-    def __init__(self, cfg: CfgNode, target: Loader, labels: Mapping[int, Instances]) -> None:
-        super().__init__(cfg, [target.files[index] for index in sorted(labels)])
-        self.labels, self.skipped = [labels[index] for index in sorted(labels)], target.skipped
+    Args:
+        mixing: how often a training image is averaged with another, and has the boxes of both.
+    """
+
+    def __init__(
+        self,
+        cfg: CfgNode,
+        target: Loader,
+        labels: Mapping[int, Instances],
+        draws: Sequence[int],
+        mixing: float = 0.0,
+    ) -> None:
+        indices, places = np.unique(draws, return_inverse=True)
+        super().__init__(cfg, [target.files[index] for index in indices])
+        self.labels, self.skipped = [labels[index] for index in indices], target.skipped
+        self.seed, self.groups, self.mixing = target.seed, [places.tolist()], mixing
+
+    def _load_or_next(self, index: int, seed: Sequence[int] | None = None) -> Input:
+        record = super()._load_or_next(index, seed)
+        random = np.random.default_rng((*(seed or ()), 1))
+        if seed is None or random.random() >= self.mixing:
+            return record
+        other = super()._load_or_next(int(random.choice(self.groups[0])), (*seed, 2))
+        size = record["detections"].image_size
+        found = Instances.cat([record["detections"], fit_to(other["detections"], size, [])])
+        image = record["image"] / 2 + resize(other["image"], size) / 2
+        return record | {"image": image, "detections": found}
 
     def _label(self, record: Input, flips: list[int]) -> Input:
         size = tuple(record["image"].shape[1:])

@@ -7,13 +7,12 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.structures import Instances
 
-from sfod.data.catalog import target_files
-from sfod.data.loader import Loader
 from sfod.engine.weights import load_model, read_weights
 from sfod.losses import Rows, information_maximization
 from sfod.losses.distributed import all_cat
 from sfod.methods.agreement import choose_scale, consensus_ap
-from sfod.modeling.consensus import consensus, detect
+from sfod.methods.domains import open_target
+from sfod.modeling.consensus import Sample, fuse
 from sfod.modeling.plain import adapter_for
 
 _PIXELS = 256  # of a segmenter's output that stand for an image
@@ -26,21 +25,21 @@ def label_free_scores(cfg: CfgNode, models: Sequence[str]) -> list[float]:
     Detectors are scored against the consensus of the first, the least trained, as in the default
     recipe. Other models are scored by the information that their predictions carry.
     """
-    files = [file for name in cfg.SFOD.TARGET for file in target_files(name, cfg.SFOD.DATASETS)]
+
     adapter, scores = adapter_for(cfg), []
     detection = adapter.task == "detection"
-    batches = list(Loader(cfg, files).survey(cfg.SFOD.SURVEY_IMAGES, 2 if detection else 16))
+    batches = list(open_target(cfg).survey(cfg.SFOD.SURVEY_IMAGES, 2 if detection else 16))
     reference: list[Instances] = []
     for path in models:
         model = load_model(cfg, read_weights(path))
         if detection:
-            runs = [
+            sample = Sample(
                 adapter(model, [x["image"].to(model.device) for x in batch]) for batch in batches
-            ]
+            )
             if not reference:
-                scale = choose_scale(runs[:16])
-                reference = [found for run in runs for found in consensus(run, scale)]
-            scores.append(consensus_ap([found for run in runs for found in detect(run)], reference))
+                views = sample.detect(mirror=True), sample.detect(choose_scale(sample))
+                reference = [fuse(pair) for pair in zip(*views)]
+            scores.append(consensus_ap(sample.detect(), reference))
         else:
             logits = torch.cat([_logits(output) for batch in batches for output in model(batch)])
             scores.append(-float(information_maximization(Rows(all_cat(logits)))))

@@ -21,6 +21,12 @@ def open_labels(cfg: CfgNode, name: str, classes: Sequence[str]) -> Labels:
     return Labels(dataset, classes, cfg.SFOD.CLASS_MAP)
 
 
+def open_target(cfg: CfgNode) -> Loader:
+    """The images of `SFOD.TARGET`."""
+    names = cfg.SFOD.TARGET
+    return Loader(cfg, [file for name in names for file in target_files(name, cfg.SFOD.DATASETS)])
+
+
 @dataclass
 class Domains:
     """The labelled source, the unlabelled target, or both. The target has only file names."""
@@ -38,10 +44,10 @@ class Domains:
                 "DATASETS.TRAIN."
             )
         labeled = [open_labels(cfg, name, classes) for name in cfg.DATASETS.TRAIN]
-        files = [file for name in cfg.SFOD.TARGET for file in target_files(name, cfg.SFOD.DATASETS)]
+
         return cls(
             LabeledLoader(cfg, labeled) if labeled else None,
-            Loader(cfg, files) if files else None,
+            open_target(cfg) if cfg.SFOD.TARGET else None,
             classes,
         )
 

@@ -6,16 +6,17 @@ from. That sees a detector drift or collapse. It cannot see an error that the co
 
 import logging
 from collections.abc import Iterator
+from functools import wraps
 from typing import Any
 
 import torch
-from detectron2.structures import Instances
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sfod.methods.agreement import SURE, consensus_ap
+from sfod.data.views import SURE
+from sfod.methods.agreement import consensus_ap
 from sfod.methods.base import evaluating
-from sfod.methods.consensus import Consensus, pack, unpack
+from sfod.methods.consensus import Consensus
 from sfod.methods.statistics import State, copy_state
 from sfod.modeling import Learner
 from sfod.modeling.consensus import detect
@@ -25,38 +26,45 @@ logger = logging.getLogger(__name__)
 
 CHECKS = 4  # of the trained model, evenly spread over the run
 _ENOUGH = 10  # confident boxes among all the labels; fewer teach nothing
-_NOISE = 1.0  # points of agreement that a later model may lack and still be preferred
 _COLLAPSED = 0.75  # of the best agreement so far
+
+
+def least_agreement(highest: float) -> float:
+    """What a later model needs, beside the `highest` so far, to be preferred.
+
+    The consensus shares the first model's errors, so a model that mends them agrees less. It may
+    lose a tenth; but no more than three quarters of the disagreement, since a model that is
+    nearly always the same on every view has little to mend.
+    """
+    return highest - max(min(0.1 * highest, 0.75 * (100 - highest)), 1)
 
 
 class Guard(torch.nn.Module):
     """The record of a run's candidates.
 
     Attributes:
-        reference: the consensus on the held-out images, by their index.
-        scores: each candidate's agreement with it, by step. Step 0 is before training.
+        scores: each candidate's agreement with the consensus, by step. Step 0 is before training.
         best: the weights of the candidate at `best_step`.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.reference: dict[int, Instances] = {}
+
         self.scores: dict[int, float] = {}
         self.best: State = {}
         self.best_step = self.collapses = 0
 
     def get_extra_state(self) -> dict[str, Any]:
-        kept = ("scores", "best", "best_step", "collapses")
-        return {name: getattr(self, name) for name in kept} | {"reference": pack(self.reference)}
+        return {name: getattr(self, name) for name in ("scores", "best", "best_step", "collapses")}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, reference=unpack(state["reference"]))
+        vars(self).update(state)
 
     def consider(self, step: int, score: float, network: Any) -> bool:
         """Record a candidate. Returns whether it has collapsed."""
         highest = max(self.scores.values(), default=0)
         self.scores[step] = score
-        if score >= highest - _NOISE:
+        if score >= least_agreement(highest):
             self.best, self.best_step = copy_state(network), step
         return score < _COLLAPSED * highest
 
@@ -66,35 +74,41 @@ class Guarded(Consensus):
     """`consensus`, with its `sample` images held out, or a fifth of them all if that is fewer.
     It ships the run's best model, and goes back to the best so far when training collapses."""
 
-    guard: Guard
+    @wraps(Consensus.__init__)
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.guard = Guard()
+        self._optimizers: list[Optimizer] = []
 
     @property
-    def held_out(self) -> int:
-        return min(self.sample, len(self.target) // 5)
+    def held_out(self) -> list[int]:
+        return self.target.order[: min(self.sample, len(self.target) // 5)]
 
     def optimizers(self, model: Learner) -> list[Optimizer]:
-        self.guard, self._optimizers = Guard(), super().optimizers(model)
+        self._optimizers = super().optimizers(model)
         return self._optimizers
 
     def groundwork(self, model: Learner) -> Iterator[None]:
         yield from super().groundwork(model)
-        if not self.guard.reference:
-            # With under five images none is held out, and one that trains is checked.
-            self.guard.reference = self.label(model, 0, max(self.held_out, 1))
+        if not self.guard.scores:
             self._consider(model, 0)
             yield
 
     @property
     def _sure_boxes(self) -> int:
-        labels = (self.labels | self.guard.reference).values()
-        return sum(int((found.scores >= SURE).sum()) for found in labels)
+        return sum(int((found.scores >= SURE).sum()) for found in self.labels.values())
+
+    @property
+    def _checked(self) -> list[int]:
+        """The held-out images; with none, those that train."""
+        return [i for i in self.held_out if i in self.labels] or sorted(self.labels)[: self.sample]
 
     def _consider(self, model: Learner, step: int) -> bool:
         found, reference = [], []
         with evaluating(model):
-            for batch in self.target.survey(max(self.held_out, 1), self.pass_size):
+            for batch in self.target.readable(self._checked, self.pass_size):
                 found += detect(model.run(model.exported, batch))
-                reference += [self.guard.reference[record["index"]] for record in batch]
+                reference += [self.labels[record["index"]] for record in batch]
         score = consensus_ap(found, reference)
         logger.info("Agreement with the consensus is %.1f after step %d.", score, step)
         return self.guard.consider(step, score, model.exported)
@@ -135,8 +149,9 @@ class Guarded(Consensus):
         if self._sure_boxes < _ENOUGH:
             return f"{shipped}: {self._sure_boxes} confident boxes are too few to learn from"
         scores = ", ".join(f"{score:.1f} at step {step}" for step, score in guard.scores.items())
-        images = f"{self.held_out} held-out image(s)" if self.held_out else "one training image"
+        kind = "held-out" if self._checked[0] in self.held_out else "training"
         return (
-            f"{shipped}: the latest whose agreement with the consensus on {images} "
-            f"is within {_NOISE:g} of the best ({scores})"
+            f"{shipped}: the latest whose agreement with the consensus on {len(self._checked)} "
+            f"{kind} image(s) is at least {least_agreement(max(guard.scores.values())):.1f} "
+            f"({scores})"
         )

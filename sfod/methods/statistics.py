@@ -1,21 +1,20 @@
 """The default recipe's first step: norm statistics, moved only as far as they help."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sfod.methods.agreement import mirror_agreement
-from sfod.modeling.adapters import Pass
-from sfod.modeling.consensus import detect
+from sfod.modeling.adapters import Pass, Passes
+from sfod.modeling.consensus import Sample
 from sfod.modeling.norms import folded_layers, measure_statistics, rebase, statistics_layers
 
 logger = logging.getLogger(__name__)
 
 State = dict[str, Tensor]
-Passes = Callable[[], Iterable[Pass]]
 
 
 def copy_state(network: Any) -> State:
@@ -59,29 +58,28 @@ def choose_statistics(
     rois: int,
     shares: Sequence[float],
     gains: Sequence[float],
-) -> str:
+) -> tuple[str, Sample]:
     """Leave `model` in the form whose detections on `sample` agree best with their mirror images.
 
-    Returns that form in words; nothing if it is the model as it came.
+    Returns that form in words, or nothing if it is the model as it came; and those detections.
     """
 
-    def agreement() -> float:
-        both = [(detect(run), detect(run, mirror=True)) for run in sample()]
-        return mirror_agreement(*([x for batch in side for x in batch] for side in zip(*both)))
+    def agreement(seen: Sample, form: str) -> float:
+        score = mirror_agreement(seen.detect(), seen.detect(mirror=True))
+        logger.info("Agreement is %.1f with %s.", score, form)
+        return score
 
+    own = Sample(sample())
     if statistics_layers(model):
         forms = _blends(model, survey, rois, shares)
     elif folded_layers(model):
         forms = _restorations(model, sample, rois, gains)
     else:
-        return ""
-    own = agreement()
-    logger.info("Agreement is %.1f with the source model.", own)
-    # A change must be worth one sure box.
-    best, chosen, state = max(own, 0) + 1, "", copy_state(model)
+        return "", own
+    best = max(agreement(own, "the source model"), 0) + 1  # a change must be worth one sure box
+    chosen, state = ("", own), copy_state(model)
     for form in forms:
-        logger.info("Agreement is %.1f with %s.", score := agreement(), form)
-        if score > best:
-            best, chosen, state = score, form, copy_state(model)
+        if (score := agreement(seen := Sample(own.runs), form)) > best:
+            best, chosen, state = score, (form, seen), copy_state(model)
     model.load_state_dict(state)
     return chosen

@@ -1,6 +1,6 @@
 """One answer from several: of a detector on several views, or of a model's branches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -56,9 +56,18 @@ def detect(run: Pass, scale: float = 1.0, mirror: bool = False) -> list[Instance
     return [fit_to(found, size, [-1] * mirror) for found, size in zip(view.detections(), run.sizes)]
 
 
-def consensus(run: Pass, scale: float) -> list[Instances]:
-    """For each image, the fused detections on its mirror image and on its enlargement."""
-    return [fuse(pair) for pair in zip(detect(run, mirror=True), detect(run, scale))]
+class Sample:
+    """The detections on views of a few images, each found once. So the model must not change."""
+
+    def __init__(self, runs: Iterable[Pass]) -> None:
+        self.runs = list(runs)
+        self._found: dict[tuple[float, bool], list[Instances]] = {}
+
+    def detect(self, scale: float = 1.0, mirror: bool = False) -> list[Instances]:
+        """`detect`, over all the passes."""
+        if (scale, mirror) not in self._found:
+            self._found[scale, mirror] = [x for r in self.runs for x in detect(r, scale, mirror)]
+        return self._found[scale, mirror]
 
 
 def merge_outputs(outputs: Sequence[Mapping[str, Any]], weights: Tensor) -> dict[str, Any]:

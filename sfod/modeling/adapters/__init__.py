@@ -1,10 +1,18 @@
 """One adapter for each kind of model, registered under its meta-architecture's name."""
 
-from sfod.modeling.adapters.base import Pass
+from sfod.modeling.adapters.base import Pass, Passes
 from sfod.modeling.adapters.classifier import ClassifierPass
 from sfod.modeling.adapters.detector import DetectorPass
 from sfod.modeling.adapters.rcnn import RCNNPass
 from sfod.modeling.adapters.retinanet import RetinaNetPass
 from sfod.modeling.adapters.segmenter import SegmenterPass
 
-__all__ = ["ClassifierPass", "DetectorPass", "Pass", "RCNNPass", "RetinaNetPass", "SegmenterPass"]
+__all__ = [
+    "ClassifierPass",
+    "DetectorPass",
+    "Pass",
+    "Passes",
+    "RCNNPass",
+    "RetinaNetPass",
+    "SegmenterPass",
+]

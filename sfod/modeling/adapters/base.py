@@ -1,6 +1,6 @@
 """The interface through which training reaches any model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -108,3 +108,6 @@ class Pass:
     def supervised(self, targets: Sequence[Any]) -> dict[str, Tensor]:
         """The model's own training losses, for labels given on the plain images."""
         raise NotImplementedError
+
+
+Passes = Callable[[], Iterable[Pass]]  # starts one more pass over a sample of a domain

@@ -1,7 +1,7 @@
 """The layer interface, and how a model comes to hold layers."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -11,14 +11,13 @@ from torch import nn
 
 from sfod.data.loader import Input
 from sfod.errors import SfodError
-from sfod.modeling.adapters import Pass
+from sfod.modeling.adapters import Pass, Passes
 from sfod.modeling.batch import Batch
 from sfod.modeling.step import Term
 from sfod.registry import ADAPTERS, LAYERS
 
 Outputs = list[dict[str, Any]]
 Predict = Callable[[Sequence[Input]], Outputs]
-Passes = Callable[[], Iterable[Pass]]  # starts one more pass over a sample of a domain
 
 
 class Layer(Term):
@@ -80,7 +79,6 @@ def attach(
             arguments,
             model=model,
             batch=model.sfod_batch,
-            task=adapter.task,
             num_classes=adapter.num_classes(cfg),
             feature_dim=adapter.feature_dim(model),
             live=cfg.SFOD.NORM.BATCH_STATISTICS,

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from sfod.data import views
 from sfod.losses import Rows, entropy
 from sfod.losses.distributed import all_sum
-from sfod.modeling.adapters import SegmenterPass
-from sfod.modeling.layers.base import Layer, Passes
+from sfod.modeling.adapters import Passes, SegmenterPass
+from sfod.modeling.layers.base import Layer
 from sfod.modeling.step import Step
 from sfod.registry import LAYERS
 

@@ -11,8 +11,9 @@ from sfod.errors import SfodError
 from sfod.losses import entropy, scale_gradient
 from sfod.losses.distributed import all_cat
 from sfod.losses.domains import judge, ramp
+from sfod.modeling.adapters import Passes
 from sfod.modeling.batch import Batch
-from sfod.modeling.layers.base import Layer, Passes
+from sfod.modeling.layers.base import Layer
 from sfod.modeling.layers.style import style_of
 from sfod.modeling.places import stage, width
 from sfod.modeling.step import Step

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from sfod.data.loader import Input
 from sfod.losses.distributed import all_cat
-from sfod.modeling.layers.base import Layer, Outputs, Passes, Predict
+from sfod.modeling.adapters import Passes
+from sfod.modeling.layers.base import Layer, Outputs, Predict
 from sfod.modeling.step import Step
 from sfod.registry import LAYERS
 
