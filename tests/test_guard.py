@@ -79,21 +79,6 @@ def test_fixed_labels_follow_the_loaders_flips_and_sizes(tmp_path):
     assert all(record["image"][0, 15, box[0] + 5] == 255 for record, box in zip(batch, boxes))
 
 
-def test_a_mixed_image_is_the_mean_of_two_and_has_both_their_boxes(tmp_path):
-    cfg = training_config(TINY, ["INPUT.MIN_SIZE_TRAIN", [50], "INPUT.RANDOM_FLIP", "none"])
-    pictures = [np.full((100, 100, 3), 40, np.uint8), np.full((100, 200, 3), 200, np.uint8)]
-    target = Loader(cfg, [str(write(tmp_path / f"{i}.png", x)) for i, x in enumerate(pictures)])
-    labels = {0: detections([0, 0, 20, 20, 1, 0]), 1: detections([50, 50, 100, 100, 1, 1])}
-    seen = set()
-    for record in next(PseudoLabeledLoader(cfg, target, labels, [0, 1], 0.5).training(40)):
-        found, (height, width) = record["detections"], record["image"].shape[1:]
-        seen.add((int(record["image"].float().mean()), *sorted(found.pred_classes.tolist())))
-        shares = found.pred_boxes.tensor / torch.tensor([width, height] * 2)
-        expected = torch.tensor([[0, 0, 0.2, 0.2], [0.5, 0.5, 1, 1]])[found.pred_classes]
-        torch.testing.assert_close(shares, expected)
-    assert seen == {(40, 0), (200, 1), (40, 0, 0), (200, 1, 1), (120, 0, 1)}
-
-
 def test_rare_classes_are_drawn_more_but_a_stray_box_is_not():
     box = [0, 0, 9, 9]
     found = {

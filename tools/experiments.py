@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from PIL import Image
 import sfod
 from sfod.data.catalog import target_files
 
+OUTPUT = Path("output/results")
 CLASSES = ["person", "rider", "car", "truck", "bus", "train", "motorcycle", "bicycle"]
 SHIFTS = {  # unlabelled images, labelled val
     "day": ("bdd100k_daytime_train", "bdd100k_daytime_val"),
@@ -30,6 +32,7 @@ RECIPES: dict[str, dict[str, Any]] = {  # and how each is shortened
 ABLATIONS: dict[str, dict[str, Any]] = {
     "statistics_only": {"SOLVER.MAX_ITER": 0},
     "no_super_target": {"SFOD.VIEWS.super_target": None},
+    "unbalanced": {"SFOD.METHOD.guarded.balance": 0.0},
     "four_times": {"SOLVER.MAX_ITER": 400},
 }
 _TERMS = {
@@ -38,6 +41,16 @@ _TERMS = {
     "consistency": "alignment_consistency",
 }
 DA_FASTER = ["none", "image", "image+instance", "image+instance+consistency"]
+
+
+def model_files(models: Path) -> tuple[Path, Path]:
+    """The config and the weights of the benchmark's detector."""
+    return models / "bdd_day_r18_fpn.yaml", models / "bdd_day_r18_fpn.pth"
+
+
+def steady_ap50(result: dict[str, Any]) -> float:
+    """The mean over the three classes that have enough boxes."""
+    return mean(result["per_class_AP50"][name] for name in ("person", "car", "truck"))
 
 
 def fold(weights: Path, path: Path) -> Path:
@@ -78,7 +91,7 @@ class Experiment:
     derive: Callable[[Sequence[str], Path], None] | None = None
 
     def __call__(self, output: Path) -> None:
-        config, weights = (self.models / f"bdd_day_r18_fpn.{kind}" for kind in ("yaml", "pth"))
+        config, weights = model_files(self.models)
         targets = [SHIFTS[shift][0] for shift in self.shifts]
         model = {"SFOD.CLASSES": CLASSES} | (
             {"MODEL.RESNETS.NORM": "FrozenBN"} if self.folded else {}
@@ -91,7 +104,7 @@ class Experiment:
             self.derive(target_files(targets[0]), output / "images")
             targets = [str(output / "images")]
         if self.method != "source":
-            settings = model | {"SFOD.TARGET": targets, "SFOD.KEEP_PERIOD": 25} | self.overrides
+            settings = model | {"SFOD.TARGET": targets} | self.overrides
             sfod.adapt(
                 config, weights, targets[0], output, self.method, resume=True, overrides=settings
             )

@@ -13,13 +13,12 @@ from fnmatch import fnmatch
 from pathlib import Path
 from statistics import mean
 
-from experiments import ABLATIONS, DA_FASTER, RECIPES, SHIFTS, experiments
+from experiments import ABLATIONS, DA_FASTER, OUTPUT, RECIPES, SHIFTS, experiments, steady_ap50
 
 from sfod.comparison.table import spread
 from sfod.engine.runtime import keep_freed_memory
 from sfod.report.results import read_results
 
-OUTPUT = Path("output/results")
 TABLES = [
     ["source", "default", "folded", "20_images", "no_objects", "mixed", *ABLATIONS, "foundation"],
     list(RECIPES),
@@ -34,7 +33,7 @@ def cell(shift: str, variant: str) -> str:
     results = [run[SHIFTS[shift][1]] for run in runs if SHIFTS[shift][1] in run]
     if not results:
         return ""
-    steady = [mean(r["per_class_AP50"][c] for c in ("person", "car", "truck")) for r in results]
+    steady = [steady_ap50(result) for result in results]
     seeds = f" ± {spread(steady):.1f}, {len(steady)} seeds" * (len(steady) > 1)
     return f"{mean(steady):.1f}{seeds} ({mean(r['AP50'] for r in results):.1f})"
 

@@ -189,35 +189,13 @@ class LabeledLoader(Loader):
 
 
 class PseudoLabeledLoader(Loader):
-    """The `draws` from a target's images, each with its `labels` as `detections`.
-
-    Args:
-        mixing: how often a training image is averaged with another, and has the boxes of both.
-    """
+    """The `draws` from a target's images, each with its `labels` as `detections`."""
 
     def __init__(
-        self,
-        cfg: CfgNode,
-        target: Loader,
-        labels: Mapping[int, Instances],
-        draws: Sequence[int],
-        mixing: float = 0.0,
+        self, cfg: CfgNode, target: Loader, labels: Mapping[int, Instances], draws: Sequence[int]
     ) -> None:
-        indices, places = np.unique(draws, return_inverse=True)
-        super().__init__(cfg, [target.files[index] for index in indices])
-        self.labels, self.skipped = [labels[index] for index in indices], target.skipped
-        self.seed, self.groups, self.mixing = target.seed, [places.tolist()], mixing
-
-    def _load_or_next(self, index: int, seed: Sequence[int] | None = None) -> Input:
-        record = super()._load_or_next(index, seed)
-        random = np.random.default_rng((*(seed or ()), 1))
-        if seed is None or random.random() >= self.mixing:
-            return record
-        other = super()._load_or_next(int(random.choice(self.groups[0])), (*seed, 2))
-        size = record["detections"].image_size
-        found = Instances.cat([record["detections"], fit_to(other["detections"], size, [])])
-        image = record["image"] / 2 + resize(other["image"], size) / 2
-        return record | {"image": image, "detections": found}
+        super().__init__(cfg, [target.files[index] for index in draws])
+        self.labels, self.skipped = [labels[index] for index in draws], target.skipped
 
     def _label(self, record: Input, flips: list[int]) -> Input:
         size = tuple(record["image"].shape[1:])

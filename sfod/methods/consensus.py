@@ -47,7 +47,6 @@ class Consensus(Method):
         scales: the enlargements to try for one of the views. The other is the mirror image.
         breadth: it screens this many times as many images as the schedule shows.
         balance: the share of the schedule that goes to images by their boxes, rare classes first.
-        mixing: how often a training image is averaged with a second, and has the boxes of both.
         sample: how many images the statistics and the scale are chosen on.
         shares: the fractions of `SFOD.NORM.BLEND` to try.
         gains: the contrast factors to try, on a model whose statistics are folded away.
@@ -65,7 +64,6 @@ class Consensus(Method):
         scales: Sequence[float] = SCALES,
         breadth: float = 1.5,
         balance: float = 0.8,
-        mixing: float = 0.5,
         sample: int = 32,
         shares: Sequence[float] = (1 / 3, 1),
         gains: Sequence[float] = (2.0, 4.0),
@@ -74,9 +72,9 @@ class Consensus(Method):
         super().__init__()
         if min(breadth, sample, *scales) <= 0:
             raise ValueError("scales, breadth and sample must be positive")
-        if not (0 <= balance <= 1 and 0 <= mixing <= 1):
-            raise ValueError("balance and mixing must lie between 0 and 1")
-        self.scales, self.breadth, self.balance, self.mixing = scales, breadth, balance, mixing
+        if not 0 <= balance <= 1:
+            raise ValueError("balance must lie between 0 and 1")
+        self.scales, self.breadth, self.balance = scales, breadth, balance
         self.sample, self.shares, self.gains, self.foundation = sample, shares, gains, foundation
         self.form, self.scale = "", 1.0
         self.screened: dict[int, Instances] = {}
@@ -174,7 +172,7 @@ class Consensus(Method):
 
     def loaders(self) -> list[Loader]:
         draws = [index for index in self._draws() if index in self.labels]
-        labelled = PseudoLabeledLoader(self.cfg, self.target, self.labels, draws, self.mixing)
+        labelled = PseudoLabeledLoader(self.cfg, self.target, self.labels, draws)
         return [*self.domains.loaders[:-1], labelled]
 
     def rate(self, step: int) -> float:
