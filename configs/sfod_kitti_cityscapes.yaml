@@ -9,6 +9,5 @@ DATASETS:
 SFOD:
   RECIPE: default
   TARGET: [cityscapes_train]
-  EMA: 0.999
-SOLVER: {BASE_LR: 0.00005, MAX_ITER: 2000, WARMUP_ITERS: 100}
+SOLVER: {MAX_ITER: 2000, WARMUP_ITERS: 100}
 OUTPUT_DIR: output/sfod_kitti_cityscapes

@@ -49,6 +49,18 @@ def test_a_new_batch_size_rescales_what_was_not_given():
     assert adapting("SOLVER.IMS_PER_BATCH", 16, method="tent").SOLVER.BASE_LR == approx(0.0005)
 
 
+def test_a_longer_default_run_takes_smaller_steps_unless_they_are_given():
+    def pace(*overrides, method="default"):
+        cfg = adapting(*overrides, method=method)
+        return cfg.SOLVER.BASE_LR, cfg.SFOD.EMA
+
+    assert pace() == pace("SOLVER.MAX_ITER", 50) == (0.0002, 0.99)
+    assert pace("SOLVER.MAX_ITER", "400") == approx((0.0001, 0.997491))
+    assert pace("SOLVER.MAX_ITER", 100, "SOLVER.IMS_PER_BATCH", 16) == approx((0.0002, 0.99))
+    assert pace("SOLVER.MAX_ITER", 400, "SOLVER.BASE_LR", 0.5, "SFOD.EMA", 0.9) == (0.5, 0.9)
+    assert pace("SOLVER.MAX_ITER", 9999, method="soap") == pace(method="soap")
+
+
 def test_a_dumped_config_loads_to_the_same(tmp_path):
     cfg = training_config(
         ROOT / "configs/sfod_foggy.yaml", ["SOLVER.IMS_PER_BATCH", 8, "SFOD.VIEWS.rescale", None]

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 from detectron2.structures import Boxes, Instances
+from experiments import fold
 from PIL import Image
-from support import TINY, changed, weights_of, write
+from support import TINY, changed, run, weights_of, write
 
 import sfod
 from sfod.config import training_config
@@ -17,10 +18,12 @@ from sfod.data.views import Focus
 from sfod.engine.alarms import Alarms
 from sfod.engine.weights import load_model, read_weights
 from sfod.methods.agreement import choose_scale, consensus_ap, mirror_agreement
+from sfod.methods.consensus import Consensus
 from sfod.methods.guard import Guard, least_agreement
 from sfod.methods.sampling import draw_images
 from sfod.modeling.adapters import RCNNPass
 from sfod.modeling.consensus import fuse
+from sfod.modeling.foundation import Foundation
 from sfod.modeling.norms import rebase, statistics_layers
 from sfod.modeling.terms import scored_targets
 
@@ -151,6 +154,14 @@ def test_a_collapsed_run_rolls_back_and_ships_its_start(adapt, clear, capsys):
     assert "the source model" in (folder / "report.html").read_text()
 
 
+@pytest.mark.parametrize("images, rate", [(20, 0.2), (999, 1)])
+def test_few_images_teach_no_more_than_four_epochs(images, rate):
+    method = Consensus()
+    method.cfg = training_config(TINY, ["SOLVER.MAX_ITER", 100, "SOLVER.IMS_PER_BATCH", 4])
+    method.screened = dict.fromkeys(range(images))
+    assert method.rate(0) == pytest.approx(rate)
+
+
 def test_held_out_images_never_train(adapt, clear):
     seen = []
 
@@ -166,6 +177,16 @@ def test_held_out_images_never_train(adapt, clear):
     held = Loader(training_config(TINY, []), files).order[:2]
     assert set(seen) == set(files) - {files[index] for index in held}
     assert "2 held-out image(s)" in selection(folder)
+
+
+def test_unreadable_images_are_never_drawn(adapt, clear, tmp_path, capsys):
+    for index, path in enumerate(sorted(clear.rglob("*.png"))):
+        write(tmp_path / f"some/{index}.png", np.array(Image.open(path)) if index % 3 else "junk")
+    folder = adapt("SOLVER.MAX_ITER", 8, images=tmp_path / "some")
+    labels = torch.load(folder / "resume.pth")["method"]["_extra_state"]["labels"]
+    files = sorted((tmp_path / "some").iterdir())
+    assert labels and all(int(files[index].stem) % 3 for index in labels)
+    assert "Skipped 4 unreadable" in capsys.readouterr().out
 
 
 def test_images_without_objects_change_nothing(adapt, source, tmp_path):
@@ -197,14 +218,7 @@ def test_statistics_move_where_they_undo_the_shift(adapt, source, pale):
 @pytest.fixture
 def folded(source, tmp_path):
     """The source detector as the model zoo would ship it."""
-    state = {k: v for k, v in weights_of(source).items() if "num_batches" not in k}
-    for layer in [key.removesuffix("running_mean") for key in state if "running_mean" in key]:
-        state[layer + "weight"] /= (state[layer + "running_var"] + 1e-5).sqrt()
-        state[layer + "bias"] -= state[layer + "running_mean"] * state[layer + "weight"]
-        state[layer + "running_mean"].zero_()
-        state[layer + "running_var"].fill_(1 - 1e-5)
-    torch.save({"model": state}, tmp_path / "folded.pth")
-    return tmp_path / "folded.pth"
+    return fold(source, tmp_path / "folded.pth")
 
 
 def test_rebasing_stores_statistics_and_changes_no_output(folded):
@@ -215,6 +229,21 @@ def test_rebasing_stores_statistics_and_changes_no_output(folded):
     rebase(model, [RCNNPass(model, images)], 1)
     assert statistics_layers(model)
     torch.testing.assert_close(RCNNPass(model, images).maps, before, atol=1e-3, rtol=1e-3)
+
+
+def test_source_training_gives_frozen_norms_real_statistics(folded, clear, tmp_path):
+    frozen = ["MODEL.RESNETS.NORM", "FrozenBN", "MODEL.DEVICE", "cpu"]
+    start = ["MODEL.WEIGHTS", folded, "SOLVER.MAX_ITER", 0, "OUTPUT_DIR", tmp_path / "out"]
+    run("train", "--config-file", TINY, *frozen, *start)
+    cfg = training_config(TINY, frozen)
+    files = (folded, tmp_path / "out/model_final.pth")
+    before, after = (load_model(cfg, read_weights(str(path))) for path in files)
+    loader = Loader(cfg, sorted(map(str, (clear / "train").rglob("*.png"))))
+    images = [loader.load(index)["image"] for index in range(len(loader))]
+    first, passes = after.backbone.stem.conv1, [RCNNPass(x, images) for x in (before, after)]
+    inputs = torch.conv2d(passes[1].padded.tensor, first.weight, None, first.stride, first.padding)
+    torch.testing.assert_close(first.norm.running_mean, inputs.mean((0, 2, 3)), atol=1e-3, rtol=0)
+    torch.testing.assert_close(passes[1].maps, passes[0].maps, atol=1e-3, rtol=1e-3)
 
 
 def test_a_folded_detector_makes_up_for_lost_contrast(adapt, folded, pale):
@@ -233,19 +262,21 @@ def test_a_foundation_detector_votes_on_the_classes_it_knows(adapt, clear, tmp_p
     )
     detr = transformers.DetrForObjectDetection(config)
     detr.class_labels_classifier.bias.data[1] = 99
+    last = detr.bbox_predictor.layers[-1]
+    last.weight.data.zero_(), last.bias.data.zero_()  # it finds a bus in the middle quarter
     detr.save_pretrained(tmp_path / "detr")
 
-    def scores(folder, *arguments):
-        adapt(*arguments, images=clear, output=folder)
-        labels = torch.load(tmp_path / folder / "resume.pth")["method"]["_extra_state"]["labels"]
-        _, _, found, classes = next(iter(labels.values()))
-        return found[classes != 3].sort().values.tolist(), found[classes == 3].tolist()
+    cfg = training_config(TINY, ["MODEL.DEVICE", "cpu"])
+    outsider = Foundation(str(tmp_path / "detr"), cfg.SFOD.CLASSES, cfg)
+    own = detections([25, 25, 75, 75, 0.5, 3], [0, 0, 9, 9, 0.6, 3], [25, 25, 75, 75, 0.3, 1])
+    with torch.no_grad():
+        (joined,) = outsider.join([torch.zeros(3, 100, 100)], [own], 1 / 3)
+    assert joined.pred_classes.tolist() == [3, 3, 1]
+    assert joined.scores.tolist() == pytest.approx([0.5 * 2 / 3 + 1 / 3, 0.6 * 2 / 3, 0.3])
 
-    plain = scores("plain")
-    joined = scores(
-        "joined", "--method", "foundation", "SFOD.METHOD.guarded.foundation", tmp_path / "detr"
-    )
-    assert joined[0][-1] == pytest.approx(plain[0][-1], abs=1e-4) and max(joined[1]) >= 0.33
+    named = ["--method", "foundation", "SFOD.METHOD.guarded.foundation", tmp_path / "detr"]
+    state = torch.load(adapt(*named, images=clear) / "resume.pth")["method"]["_extra_state"]
+    assert all(x[classes == 3].max() >= 0.33 for _, _, x, classes in state["labels"].values())
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,7 @@ def steady_ap50(result: dict[str, Any]) -> float:
 def fold(weights: Path, path: Path) -> Path:
     """Write a model with its batch-norm statistics folded away, as the model zoo ships them."""
     state = torch.load(weights, weights_only=True)["model"]
+    state = {key: value for key, value in state.items() if "num_batches" not in key}
     for layer in [key.removesuffix("running_mean") for key in state if "running_mean" in key]:
         state[layer + "weight"] /= (state[layer + "running_var"] + 1e-5).sqrt()
         state[layer + "bias"] -= state[layer + "running_mean"] * state[layer + "weight"]

@@ -4,7 +4,7 @@
     tools/regret.py DEMO OUTPUT
 
 DEMO is the folder of a finished `sfod demo`. Its source detector is adapted to six shifts of the
-generated scenes, each for 40 steps, at the recipe's rate and at one meant to make it collapse.
+generated scenes, at the default recipe's rate and at one meant to harm it or make it collapse.
 The candidates are the source model, the start of training, and the model at each check.
 """
 
@@ -28,7 +28,7 @@ from sfod.methods import open_domains
 from sfod.methods.domains import open_labels
 from sfod.methods.guard import CHECKS
 
-STEPS = 40
+
 _random = np.random.default_rng(0)
 SHIFTS: dict[str, tuple[Callable[[np.ndarray], np.ndarray], int]] = {  # and the harmful rate
     "none": (lambda x: x, 50),
@@ -42,7 +42,7 @@ SHIFTS: dict[str, tuple[Callable[[np.ndarray], np.ndarray], int]] = {  # and the
 
 def study(source: Path, folder: Path, shift: str, factor: int) -> list[float]:
     """AP50 of the source model, the start, the best candidate, the shipped and the last."""
-    root, names = folder / shift / "data", {"train": 150, "val": 100}
+    root, names = folder / shift / "data", {"train": 200, "val": 100}
     if not root.exists():
         for split, count in names.items():
             write_cityscapes(root, split, count, seed=9)
@@ -66,15 +66,15 @@ def study(source: Path, folder: Path, shift: str, factor: int) -> list[float]:
             fit(own, weights, classes, open_domains(own, classes), resume=True)
         return output
 
-    guarded = run(f"guarded{factor}", STEPS, "SFOD.KEEP_PERIOD", STEPS // CHECKS)
+    steps = cfg.SOLVER.MAX_ITER
+    guarded = run(f"guarded{factor}", steps, "SFOD.KEEP_PERIOD", steps // CHECKS)
     guard = read_file(guarded / RESUME_FILE)["method"]["guard._extra_state"]
     files = [run("start", 0) / MODEL_FILE, *sorted(guarded.glob("model_0*")), guarded / RESUME_FILE]
     own, candidates = ap50(source), [ap50(path) for path in files]
     last = candidates[-1]
     if guard["collapses"]:  # the guard changed the run, so its end is not the unguarded end
-        last = ap50(run(f"unguarded{factor}", STEPS, "SFOD.METHOD.consensus", {}) / MODEL_FILE)
-    shipped = candidates[guard["best_step"] * CHECKS // STEPS]
-    return [own, candidates[0], max(own, last, *candidates), shipped, last]
+        last = ap50(run(f"unguarded{factor}", steps, "SFOD.METHOD.consensus", {}) / MODEL_FILE)
+    return [own, candidates[0], max(own, last, *candidates), ap50(guarded / MODEL_FILE), last]
 
 
 def main() -> None:

@@ -15,6 +15,7 @@ from detectron2.modeling import META_ARCH_REGISTRY
 from sfod.config.defaults import add_sfod_config
 from sfod.config.files import Layer, read_layers, read_recipe, recipe_names
 from sfod.config.merge import lookup, merge, parse_pairs
+from sfod.config.rescale import rescale
 from sfod.errors import SfodError, nearest
 from sfod.registry import ADAPTERS, METHODS, enabled
 
@@ -104,7 +105,7 @@ def _assemble(model: list[Layer], files: list[Layer], overrides: list[Layer]) ->
     for name in cfg.SFOD.IMPORTS:
         _import(name)
     _check_ranges(cfg)
-    _rescale(cfg, [*([layer] for layer in [*recipe, *files]), overrides])
+    rescale(cfg, [*([layer] for layer in [*recipe, *files]), overrides])
     learns = cfg.DATASETS.TRAIN or enabled(cfg.SFOD.LOSSES) or enabled(cfg.SFOD.LAYERS)
     if cfg.SFOD.NORM.BLEND > 0 and not learns:
         cfg.SOLVER.MAX_ITER = 0  # the statistics step is the whole method
@@ -182,30 +183,3 @@ def _check_ranges(cfg: CfgNode) -> None:
         if lookup(cfg, key) not in choices:
             allowed = " or ".join(choice or "empty" for choice in choices)
             raise SfodError(f"{key} must be {allowed}, not '{lookup(cfg, key)}'.")
-
-
-def _rescale(cfg: CfgNode, groups: list[list[Layer]]) -> None:
-    """Rescale the rate, schedule and EMA that were written for another batch size.
-
-    A value belongs to the batch size in force in the file that gave it. The command line is one
-    group, so whatever it gives stays as given.
-    """
-    written_for: dict[str, int] = {}
-    rules = {
-        "SOLVER.BASE_LR": lambda v, k: v * (k if cfg.SFOD.OPTIMIZER == "sgd" else k**0.5),
-        "SOLVER.MAX_ITER": lambda v, k: max(round(v / k), min(v, 1)),
-        "SOLVER.WARMUP_ITERS": lambda v, k: round(v / k),
-        "SOLVER.STEPS": lambda v, k: tuple(round(step / k) for step in v),
-        "SFOD.EMA": lambda v, k: v**k,
-    }
-    batch = 0
-    for group in groups:
-        for layer in group:
-            batch = int(lookup(layer, "SOLVER.IMS_PER_BATCH") or batch)
-        given = [key for key in rules for layer in group if lookup(layer, key) is not None]
-        written_for.update(dict.fromkeys(given, batch))
-    for key, size in written_for.items():
-        if size not in (0, batch):
-            value = rules[key](lookup(cfg, key), batch / size)
-            merge(cfg, parse_pairs([key, value])[0])
-            logger.info("%s is %s at batch %d, from batch %d.", key, value, batch, size)

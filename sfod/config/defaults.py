@@ -65,6 +65,9 @@ def add_sfod_config(cfg: CfgNode) -> None:
     sfod.OPTIMIZER = "sgd"
     # Above 0, LAYERS and the losses' own layers, such as discriminators, get an Adam at this rate.
     sfod.LOSS_LR = 0.0
+    # A run n times as long as its rate and EMA were written for takes 1/√n of the rate and
+    # averages n times as slowly. So it sees more images, but strays no further from its start.
+    sfod.STRETCH = False
     # Each step's SOLVER.IMS_PER_BATCH images go through in this many parts, to save memory.
     sfod.ACCUMULATE = 1
     # Of training: "float32", "bfloat16", or "auto" for bfloat16 where the hardware has it.

@@ -76,10 +76,11 @@ def choose_statistics(
         forms = _restorations(model, sample, rois, gains)
     else:
         return "", own
-    best = max(agreement(own, "the source model"), 0) + 1  # a change must be worth one sure box
+    best = max(agreement(own, "the source model"), 0)
     chosen, state = ("", own), copy_state(model)
     for form in forms:
-        if (score := agreement(seen := Sample(own.runs), form)) > best:
+        # Each form goes further than the last, and that must be worth one sure box.
+        if (score := agreement(seen := Sample(own.runs), form)) > best + 1:
             best, chosen, state = score, (form, seen), copy_state(model)
     model.load_state_dict(state)
     return chosen

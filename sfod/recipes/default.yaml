@@ -19,5 +19,6 @@ SFOD:
     pseudo_boxes: {heads: false}
   FROZEN: [res5]
   SURVEY_IMAGES: 64
-  EMA: 0.98
-SOLVER: {BASE_LR: 0.0003, MAX_ITER: 100, WARMUP_ITERS: 10, LR_SCHEDULER_NAME: WarmupCosineLR}
+  EMA: 0.99  # the starting weights keep a third of the average; with less, rare classes are lost
+  STRETCH: true
+SOLVER: {BASE_LR: 0.0002, MAX_ITER: 100, WARMUP_ITERS: 10, LR_SCHEDULER_NAME: WarmupCosineLR}
