@@ -40,20 +40,17 @@ def test_source_training_then_adaptation_then_scoring(tmp_path):
     sizes = SHRINK | {
         "SFOD.PRECISION": "float32",
         "MODEL.ANCHOR_GENERATOR.SIZES": [[12], [20], [32], [48], [64]],
+        "MODEL.RESNETS.STEM_OUT_CHANNELS": 16,
+        "MODEL.RESNETS.RES2_OUT_CHANNELS": 16,
+        "MODEL.RESNETS.WIDTH_PER_GROUP": 8,
+        "MODEL.ROI_BOX_HEAD.FC_DIM": 64,
     }
 
     def train_net(config, *arguments):
         options = ["--config-file", ROOT / "configs" / config, *flat(sizes), *arguments]
         return python(ROOT / "tools/train_net.py", *options, cwd=tmp_path)
 
-    longer = [
-        "SOLVER.BASE_LR",
-        0.005,
-        "SFOD.OPTIMIZER",
-        "adamw",
-        "SOLVER.WARMUP_ITERS",
-        5,
-    ]
+    longer = ["SOLVER.BASE_LR", 0.005, "SFOD.OPTIMIZER", "adamw", "SOLVER.WARMUP_ITERS", 5]
     plain = ["SFOD.VIEWS", dict.fromkeys(sfod.VIEWS), "SFOD.EMA", 0, "SOLVER.MAX_ITER", 150]
     train_net("source_cityscapes.yaml", "MODEL.WEIGHTS", "", *longer, *plain)
     assert "the source model" in train_net("sfod_foggy.yaml", "--eval-only")
@@ -62,7 +59,7 @@ def test_source_training_then_adaptation_then_scoring(tmp_path):
     assert "adapted" in train_net("sfod_foggy.yaml")
     adapted, model = results_of(folder)[FOG], (folder / "model_final.pth").read_bytes()
     assert adapted["source"]["AP50"] == before["AP50"] == adapted["earlier"][0]["AP50"]
-    assert adapted["protocol"]["fog"] == "0.02"
+    assert adapted["AP50"] > 0 and adapted["protocol"]["fog"] == "0.02"
 
     (folder / "results.json").unlink()
     assert "the finished run" in train_net("sfod_foggy.yaml", "--eval-only")

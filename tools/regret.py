@@ -28,7 +28,6 @@ from sfod.methods import open_domains
 from sfod.methods.domains import open_labels
 from sfod.methods.guard import CHECKS
 
-
 _random = np.random.default_rng(0)
 SHIFTS: dict[str, tuple[Callable[[np.ndarray], np.ndarray], int]] = {  # and the harmful rate
     "none": (lambda x: x, 50),
