@@ -148,6 +148,15 @@ def test_a_finished_run_can_be_lengthened(adapt):
     )
 
 
+def test_a_lengthened_default_run_goes_on_at_its_new_pace(adapt, tmp_path, capsys):
+    solver = {"BASE_LR": 0.001, "MAX_ITER": 3, "IMS_PER_BATCH": 2}
+    recipe = write(tmp_path / "brief.yaml", {"SFOD": {"RECIPE": "default"}, "SOLVER": solver})
+    adapt("--method", recipe)
+    adapt("--method", recipe, "--resume", "SOLVER.BASE_LR", 0.0005, status=1)
+    adapt("--method", recipe, "--resume", "SOLVER.MAX_ITER", 12)
+    assert "change: SOLVER.BASE_LR was 0.001, and is now 0.0005" in capsys.readouterr().out
+
+
 def test_schedules():
     solver = sfod.config.training_config(
         TINY,

@@ -30,6 +30,7 @@ _FREE = (
     "SFOD.ACCUMULATE",
     "OUTPUT_DIR",
 )
+_STRETCHED = ("SOLVER.BASE_LR", "SFOD.EMA")  # with SFOD.STRETCH, these follow SOLVER.MAX_ITER
 
 
 def describe(cfg: CfgNode, domains: Domains, start: Mapping[str, Any] | None) -> dict[str, str]:
@@ -64,7 +65,9 @@ def read_state(path: Path, now: Mapping[str, str]) -> dict[str, Any]:
         for key in sorted({*then, *now})
         if then.get(key) != now.get(key)
     }
-    if barred := [text for key, text in changes.items() if key not in _FREE]:
+    stretched = now["SFOD.STRETCH"] == "True" and "SOLVER.MAX_ITER" in changes
+    free = _FREE + _STRETCHED * stretched
+    if barred := [text for key, text in changes.items() if key not in free]:
         advice = "Give the same settings, or start anew in another output folder."
         raise SfodError("\n".join([f"The run in {path.parent} differs:", *barred[:12], advice]))
     for text in changes.values():
