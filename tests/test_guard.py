@@ -21,6 +21,7 @@ from sfod.methods.agreement import choose_scale, consensus_ap, mirror_agreement
 from sfod.methods.consensus import Consensus
 from sfod.methods.guard import Guard, least_agreement
 from sfod.methods.sampling import draw_images
+from sfod.methods.statistics import dehaze
 from sfod.modeling.adapters import RCNNPass
 from sfod.modeling.consensus import fuse
 from sfod.modeling.foundation import Foundation
@@ -135,6 +136,10 @@ def test_the_guard_keeps_the_latest_near_the_best():
     verdicts = [guard.consider(*x, network) for x in enumerate([50, 52, 47, 46.5, 38])]
     assert [least_agreement(x) for x in (60, 96, 100)] == [54, 93, 99]
     assert guard.best_step == 2 and verdicts == [False] * 4 + [True]
+    guard.collapses = 1  # now 52 - 2.6 is needed
+    guard.consider(5, 49.5, network)
+    guard.consider(6, 49.3, network)
+    assert guard.best_step == 5
 
 
 @sfod.LOSSES.register()
@@ -246,9 +251,19 @@ def test_source_training_gives_frozen_norms_real_statistics(folded, clear, tmp_p
     torch.testing.assert_close(passes[1].maps, passes[0].maps, atol=1e-3, rtol=1e-3)
 
 
+def test_dehazing_undoes_the_scattering_model():
+    scene = torch.rand(3, 96, 192, generator=torch.Generator().manual_seed(0)) * 180
+    scene[0, ::2, ::2], scene[:, :16] = 0, 200  # something black in every patch, below the sky
+    hazy = 0.4 * scene + 0.6 * 200
+    # A twentieth of the haze stays: 0.4 / (1 - 0.95 * 0.6) of the contrast comes back.
+    assert (dehaze(hazy) - (200 + (scene - 200) * 40 / 43))[:, 24:].abs().max() < 0.01
+    assert (dehaze(scene) - scene)[:, 24:].abs().max() < 0.01
+    assert all(dehaze(torch.full((3, 1, 5), x)).eq(x).all() for x in (0.0, 255.0))
+
+
 def test_a_folded_detector_makes_up_for_lost_contrast(adapt, folded, pale):
     frozen = ["MODEL.RESNETS.NORM", "FrozenBN", "SFOD.SURVEY_IMAGES", 12, "SOLVER.MAX_ITER", 0]
-    assert "times less contrast" in selection(adapt(*frozen, weights=folded, images=pale))
+    assert "norms that make up for" in selection(adapt(*frozen, weights=folded, images=pale))
 
 
 def test_a_foundation_detector_votes_on_the_classes_it_knows(adapt, clear, tmp_path):

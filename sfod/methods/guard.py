@@ -29,14 +29,14 @@ _ENOUGH = 10  # confident boxes among all the labels; fewer teach nothing
 _COLLAPSED = 0.75  # of the best agreement so far
 
 
-def least_agreement(highest: float) -> float:
+def least_agreement(highest: float, collapsed: bool = False) -> float:
     """What a later model needs, beside the `highest` so far, to be preferred.
 
     The consensus shares the first model's errors, so a model that mends them agrees less. It may
     lose a tenth; but no more than three quarters of the disagreement, since a model that is
-    nearly always the same on every view has little to mend.
+    nearly always the same on every view has little to mend. A run that has collapsed gets half.
     """
-    return highest - max(min(0.1 * highest, 0.75 * (100 - highest)), 1)
+    return highest - max(min(0.1 * highest, 0.75 * (100 - highest)) / (1 + collapsed), 1)
 
 
 class Guard(torch.nn.Module):
@@ -64,7 +64,7 @@ class Guard(torch.nn.Module):
         """Record a candidate. Returns whether it has collapsed."""
         highest = max(self.scores.values(), default=0)
         self.scores[step] = score
-        if score >= least_agreement(highest):
+        if score >= least_agreement(highest, self.collapses > 0):
             self.best, self.best_step = copy_state(network), step
         return score < _COLLAPSED * highest
 
@@ -152,6 +152,5 @@ class Guarded(Consensus):
         kind = "held-out" if self._checked[0] in self.held_out else "training"
         return (
             f"{shipped}: the latest whose agreement with the consensus on {len(self._checked)} "
-            f"{kind} image(s) is at least {least_agreement(max(guard.scores.values())):.1f} "
-            f"({scores})"
+            f"{kind} image(s) is close to the best ({scores})"
         )
