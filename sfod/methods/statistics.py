@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sfod.methods.agreement import mirror_agreement
-from sfod.modeling.adapters import Pass, Passes
+from sfod.modeling.adapters import Passes
 from sfod.modeling.consensus import Sample
 from sfod.modeling.norms import folded_layers, measure_statistics, rebase, statistics_layers
 
