@@ -146,7 +146,7 @@ class Consensus(Method):
         missing = [index for index in dict.fromkeys(indices) if index not in found]
         size = self.pass_size * comm.get_world_size()
         for start in track(range(0, len(missing), size), purpose):
-            own = {}
+            own: dict[int, Instances] = {}
             with evaluating(model):
                 for batch in self.target.readable(missing[start : start + size], self.pass_size):
                     own |= {record["index"]: x.to("cpu") for record, x in zip(batch, look(batch))}

@@ -74,7 +74,7 @@ class Guarded(Consensus):
     """`consensus`, with its `sample` images held out, or a fifth of them all if that is fewer.
     It ships the run's best model, and goes back to the best so far when training collapses."""
 
-    @wraps(Consensus.__init__)
+    @wraps(Consensus.__init__)  # type: ignore[misc]
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.guard = Guard()
