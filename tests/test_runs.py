@@ -67,17 +67,23 @@ def test_a_signal_saves_first(adapt, number):
 
 
 def test_labelling_is_saved_and_continued(adapt, monkeypatch):
-    whole, label, starts = trained_of(adapt(output="whole")), sfod.methods.Consensus.label, []
+    detect, views, stops = sfod.methods.consensus.detect, [], []
 
-    def interrupted(method, model, start, count):
-        starts.append(start)
-        if len(starts) == 1:
+    def interrupted(run, scale=1.0, mirror=False):
+        views.append((mirror, [int(image.sum()) for image in run.images]))
+        if mirror in stops:
+            stops.remove(mirror)
             os.kill(os.getpid(), signal.SIGTERM)
-        return label(method, model, start, count)
+        return detect(run, scale, mirror)
 
-    monkeypatch.setattr(sfod.methods.Consensus, "label", interrupted)
+    monkeypatch.setattr(sfod.methods.consensus, "detect", interrupted)
+    whole, once = trained_of(adapt(output="whole")), views.copy()
+    views.clear()
+    stops += [True, False]  # in the first batch of screening, and in that of labelling
     adapt(status=130)
-    assert not changed(whole, trained_of(adapt("--resume"))) and starts == [1, 3, 0]
+    adapt("--resume", status=130)
+    assert len(views) < len(once)
+    assert not changed(whole, trained_of(adapt("--resume"))) and views == once
 
 
 def test_a_full_disk_leaves_the_last_checkpoint(adapt, monkeypatch, capsys):
