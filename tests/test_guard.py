@@ -21,7 +21,7 @@ from sfod.methods.agreement import choose_scale, consensus_ap, mirror_agreement
 from sfod.methods.consensus import Consensus
 from sfod.methods.guard import Guard, least_agreement
 from sfod.methods.sampling import draw_images
-from sfod.methods.statistics import dehaze
+from sfod.methods.statistics import _restorations, dehaze
 from sfod.modeling.adapters import RCNNPass
 from sfod.modeling.consensus import fuse
 from sfod.modeling.foundation import Foundation
@@ -263,7 +263,25 @@ def test_dehazing_undoes_the_scattering_model():
 
 def test_a_folded_detector_makes_up_for_lost_contrast(adapt, folded, pale):
     frozen = ["MODEL.RESNETS.NORM", "FrozenBN", "SFOD.SURVEY_IMAGES", 12, "SOLVER.MAX_ITER", 0]
-    assert "norms that make up for" in selection(adapt(*frozen, weights=folded, images=pale))
+    assert "times less contrast" in selection(adapt(*frozen, weights=folded, images=pale))
+
+
+@torch.no_grad()
+def test_a_folded_detector_can_answer_haze_as_it_answers_dehazed_images(folded):
+    cfg = training_config(TINY, ["MODEL.RESNETS.NORM", "FrozenBN", "MODEL.DEVICE", "cpu"])
+    model = load_model(cfg, read_weights(str(folded)))
+    hazy = torch.rand(3, 64, 64, generator=torch.Generator().manual_seed(0)) * 64 + 180
+
+    def moments(image):
+        first, pixels = model.backbone.stem.conv1, RCNNPass(model, [image]).padded.tensor
+        maps = first.norm(torch.conv2d(pixels, first.weight, None, first.stride, first.padding))
+        return torch.stack(torch.std_mean(maps, (0, 2, 3)))
+
+    wanted = moments(dehaze(hazy))
+    assert (moments(hazy) - wanted).abs().max() > 0.1
+    forms = _restorations(model, lambda: [RCNNPass(model, [hazy])], 1, [])
+    assert list(forms) == ["norms that make up for haze"]
+    assert (moments(hazy) - wanted).abs().max() < 0.01
 
 
 def test_a_foundation_detector_votes_on_the_classes_it_knows(adapt, clear, tmp_path):
