@@ -1,4 +1,5 @@
-# SOAP on VGG-16 with its authors' settings. The length is sfod's: seven epochs, slower after six.
+# SOAP on VGG-16 with the settings of its authors' code, except that the teacher runs without
+# dropout and the run is guarded. The length is sfod's: seven epochs, slower after six.
 _BASE_: models/vgg16.yaml
 MODEL:
   META_ARCHITECTURE: MeanTeacherRCNN

@@ -1,6 +1,7 @@
 """The error that commands print without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 NO_DETECTRON2 = """sfod needs detectron2, which its makers do not publish on PyPI. Install one of:
@@ -10,6 +11,14 @@ NO_DETECTRON2 = """sfod needs detectron2, which its makers do not publish on PyP
 
 class SfodError(Exception):
     """A problem that the user can fix. The message names the cause and what to do."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out, so that a name cannot steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

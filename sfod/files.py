@@ -1,11 +1,14 @@
 """Writing and reading whole files."""
 
+import codecs
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
+
+import ijson
 
 from sfod.errors import SfodError
 
@@ -26,8 +29,8 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def remove_partials(folder: Path) -> None:
-    """Delete the checkpoints that a killed process left half written."""
-    for path in folder.glob(".*.pth.*.partial"):
+    """Delete the files that a killed `atomic_write` left half written."""
+    for path in folder.glob(".*.[0-9]*.partial"):
         path.unlink()
 
 
@@ -51,3 +54,31 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise SfodError(f"{path} is not valid JSON: {error}") from error
+
+
+@contextmanager
+def _json_stream(path: Path) -> Iterator[BinaryIO]:
+    with path.open("rb") as file:
+        if file.read(3) != codecs.BOM_UTF8:
+            file.seek(0)
+        try:
+            yield file
+        except ijson.JSONError as error:
+            raise SfodError(f"{path} is not valid JSON: {str(error).splitlines()[0]}") from error
+
+
+def stream_json(path: Path, prefix: str) -> Iterator[Any]:
+    """The values at an ijson prefix, such as "images.item", without holding the whole file."""
+    with _json_stream(path) as file:
+        yield from ijson.items(file, prefix, use_float=True)
+
+
+def json_layout(path: Path, keys: Collection[str]) -> str | None:
+    """The first of a JSON object's keys that is among `keys`, or "list" for a JSON list."""
+    with _json_stream(path) as file:
+        for prefix, event, value in ijson.parse(file):
+            if not prefix and event == "start_array":
+                return "list"
+            if not prefix and event == "map_key" and value in keys:
+                return value
+    return None

@@ -4,15 +4,28 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Sized
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
+from rich.text import Text
+
+from sfod.errors import printable
 
 T = TypeVar("T")
 
-console = Console(
-    highlight=False, markup=False, soft_wrap=True, quiet=os.environ.get("RANK", "0") != "0"
+
+class _Console(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
+
+console = _Console(
+    highlight=False,
+    markup=False,
+    emoji=False,
+    soft_wrap=True,
+    quiet=os.environ.get("RANK", "0") != "0",
 )
 
 _LINE_PERIOD = 60  # seconds between lines where a bar cannot be drawn

@@ -1,6 +1,6 @@
 """The command line's grammar."""
 
-from argparse import ArgumentParser
+from argparse import Action, ArgumentParser, Namespace
 from typing import Any
 
 
@@ -8,11 +8,29 @@ def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
 
 
+class _Once(Action):
+    """Stores a value, and refuses a second one that would silently replace it."""
+
+    given: Any = None
+
+    def __call__(
+        self, parser: ArgumentParser, namespace: Namespace, value: Any, option: str | None = None
+    ) -> None:
+        if self.given not in (None, value):
+            parser.error(f"{option} is given twice: as {self.given} and as {value}")
+        self.given = value
+        setattr(namespace, self.dest, value)
+
+
 _OPTIONS: dict[str, dict[str, Any]] = {
     "--config-file": {"metavar": "YAML", "help": "the model's own detectron2 config"},
     "--weights": {"metavar": "FILE", "help": "its trained weights, .pth or .pkl"},
     "--images": {"metavar": "DIR", "help": "a folder of images, searched at any depth"},
-    "--dataset": {"metavar": "NAME_OR_PATH", "help": "labelled images to score on"},
+    "--dataset": {
+        "action": "append",
+        "metavar": "NAME_OR_PATH",
+        "help": "labelled images to score on; may be repeated",
+    },
     "--output": {"metavar": "DIR", "help": "where results go"},
     "--method": {"default": "default", "metavar": "NAME", "help": "a recipe; see `sfod list`"},
     "--classes": {"type": _names, "metavar": "A,B,...", "help": "the model's classes, in order"},
@@ -75,9 +93,9 @@ _COMMANDS = {
     ),
     "demo": ("train and adapt a small detector on generated scenes", "", "--output --seed"),
     "check": (
-        "report the environment, and a data set's counts and problems",
+        "try one adaptation step, and report a data set's counts and problems",
         "",
-        "--dataset --output",
+        "--dataset --classes --output",
     ),
     "list": ("list the methods, losses, views and data sets", "", ""),
 }
@@ -90,11 +108,13 @@ def build_parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     for name, (summary, required, others) in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
         for option in (*required.split(), *others.split()):
-            settings = _OPTIONS[option]
+            settings: dict[str, Any] = {"action": _Once} | _OPTIONS[option]
+            if (name, option) == ("adapt", "--images"):
+                settings |= {"action": "append", "help": f"{settings['help']}; may be repeated"}
             if name in ("train", "compare") and option == "--config-file":
                 settings = settings | {"help": "the experiment, such as configs/sfod_foggy.yaml"}
             command.add_argument(option, required=option in required.split(), **settings)
-        if name not in ("list", "check"):
+        if name != "list":
             command.add_argument(
                 "overrides", nargs="*", metavar="KEY VALUE", help="config overrides"
             )

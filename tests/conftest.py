@@ -1,9 +1,14 @@
 import os
+from contextlib import nullcontext
+from itertools import islice
 from pathlib import Path
 
 import pytest
 import torch
-from support import TINY, run, write_data_root
+from filelock import FileLock
+from footage import Generated, write_coco
+from simulated_cuda import simulated_cuda
+from support import TINY, flat, run, write_data_root
 
 torch.set_num_threads(1)  # the tests run in parallel, on models too small to share out
 
@@ -34,6 +39,21 @@ def source(environment, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def sound(environment, tmp_path_factory):
+    """The weights of `TINY`, trained on enough scenes to work on new ones. All workers share it."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base) / "sound"
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "model_final.pth").exists():
+            write_coco(folder / "data", islice(Generated().ordinary("source"), 200))
+            data = ["DATASETS.TRAIN", folder / "data", "OUTPUT_DIR", folder]
+            schedule = ["SOLVER.MAX_ITER", 700, "SOLVER.IMS_PER_BATCH", 4, "SOLVER.BASE_LR", 0.005]
+            views = ["SFOD.VIEWS.rescale.scale", [0.8, 1.2]]
+            run("train", "--config-file", TINY, *data, *schedule, *views)
+    return folder / "model_final.pth"
+
+
+@pytest.fixture(scope="session")
 def fog(data):
     return data / "cityscapes" / "leftImg8bit_foggy" / "train"
 
@@ -43,12 +63,29 @@ def adapt(source, fog, tmp_path):
     """Runs a short `sfod adapt` and returns its output folder."""
 
     def call(*arguments, output="out", images=fog, weights=source, config=TINY, status=0):
-        options = ["--config-file", config, "--weights", weights, "--images", images]
+        options = {"--config-file": config, "--weights": weights, "--images": images}
+        options = {name: value for name, value in options.items() if name not in arguments}
         short = ["SOLVER.MAX_ITER", 3, "SOLVER.IMS_PER_BATCH", 2, "SFOD.SURVEY_IMAGES", 4]
-        run("adapt", *options, "--output", tmp_path / output, *short, *arguments, status=status)
+        if "--method" in arguments:  # with so few images, the guard would keep the source model
+            short += ["SFOD.GUARD", False]
+        run(
+            "adapt",
+            *flat(options),
+            "--output",
+            tmp_path / output,
+            *short,
+            *arguments,
+            status=status,
+        )
         return tmp_path / output
 
     return call
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    """`with gpu():` runs on the real GPU if there is one, and otherwise on a simulated one."""
+    return nullcontext if torch.cuda.is_available() else simulated_cuda
 
 
 @pytest.fixture(scope="session")

@@ -77,6 +77,14 @@ def changed(first, second):
     return {key for key in first if not torch.equal(first[key], second[key])}
 
 
+def tensors_of(output):
+    """A model's output for one image, as a dict of tensors."""
+    if "instances" not in output:
+        return {key: torch.as_tensor(value) for key, value in output.items()}
+    found = output["instances"]
+    return {"boxes": found.pred_boxes.tensor, "scores": found.scores, "classes": found.pred_classes}
+
+
 def results_of(folder):
     return json.loads((folder / "results.json").read_text(encoding="utf-8"))
 
@@ -169,6 +177,7 @@ def settings_for(recipe, task):
     sizes = {key: value for key, value in SHRINK.items() if task != "detection" or key[0] == "S"}
     return sizes | {
         "SFOD.RECIPE": recipe,
+        "SFOD.GUARD": False,
         "SFOD.PRECISION": "float32",
         "SFOD.SURVEY_IMAGES": 4,
         "SOLVER.IMS_PER_BATCH": 4,

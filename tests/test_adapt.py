@@ -52,7 +52,14 @@ def test_source_training_then_adaptation_then_scoring(tmp_path):
         return python(ROOT / "tools/train_net.py", *options, cwd=tmp_path)
 
     longer = ["SOLVER.BASE_LR", 0.005, "SFOD.OPTIMIZER", "adamw", "SOLVER.WARMUP_ITERS", 5]
-    plain = ["SFOD.VIEWS", dict.fromkeys(sfod.VIEWS), "SFOD.EMA", 0, "SOLVER.MAX_ITER", 150]
+    plain = [
+        "SFOD.VIEWS",
+        dict.fromkeys(["color_jitter", "grayscale", "blur"]),
+        "SFOD.EMA",
+        0,
+        "SOLVER.MAX_ITER",
+        150,
+    ]
     train_net("source_cityscapes.yaml", "MODEL.WEIGHTS", "", *longer, *plain)
     assert "the source model" in train_net("sfod_foggy.yaml", "--eval-only")
     folder = tmp_path / "output/sfod_foggy"
@@ -241,6 +248,9 @@ def test_the_benchmark_detector_gains_from_fog_statistics(real, tmp_path):
     classes = ["person", "rider", "car", "truck", "bus", "train", "motorcycle", "bicycle"]
     arguments = (f"{model}.yaml", f"{model}.pth", tmp_path / "images", tmp_path / "out", "adabn")
     (result,) = sfod.adapt(
-        *arguments, classes=classes, dataset=labels, overrides={"SFOD.SURVEY_IMAGES": 12}
+        *arguments,
+        classes=classes,
+        dataset=labels,
+        overrides={"SFOD.SURVEY_IMAGES": 12, "SFOD.GUARD": False},
     ).values()
     assert result["per_class_AP50"]["car"] > result["source"]["per_class_AP50"]["car"] + 2 > 40

@@ -63,7 +63,7 @@ def test_each_rule_reads_only_its_own_scores():
         (f"{both}/0/0", "t[80%:]"): 9,  # the oracle may not stop early
     }
     cfg = SimpleNamespace(DATASETS=SimpleNamespace(TRAIN=["a", "b"], TEST=["t"]))
-    benchmark = SimpleNamespace(cfg=cfg, run=train, score=lambda *key: scores.get(key, 0))
+    benchmark = SimpleNamespace(cfg=cfg, run=train, score=lambda *key: scores.get(key[:2], 0))
     search = Search(benchmark, "erm", 0, 2, list(RULES))
     chosen = [search.last(), search.validation(), search.leave_one_out(), search.oracle()]
     assert chosen == [f"{both}/{model}" for model in ("0/1", "0/0", "1/0", "1/1")]

@@ -35,7 +35,11 @@ def trained(tmp_path_factory):
         if not (root / name).exists():
             start = read_yaml(CONFIGS / f"{name}.yaml")["MODEL"]["WEIGHTS"]
             start = "" if start.startswith("timm://") else train(start.split("/")[1])
-            settings = SHRINK | {"MODEL.WEIGHTS": start, "OUTPUT_DIR": root / name}
+            settings = SHRINK | {
+                "MODEL.WEIGHTS": start,
+                "SFOD.GUARD": False,
+                "OUTPUT_DIR": root / name,
+            }
             run("train", "--config-file", CONFIGS / f"{name}.yaml", *flat(settings))
         return root / name / "model_final.pth"
 
@@ -68,7 +72,15 @@ def on_task(source, trained, tmp_path):
             "--output",
             tmp_path,
         ]
-        run("adapt", *options, *flat(sizes), *["DATASETS.TRAIN", train] * labeled, *arguments)
+        run(
+            "adapt",
+            *options,
+            *flat(sizes),
+            "SFOD.GUARD",
+            False,
+            *["DATASETS.TRAIN", train] * labeled,
+            *arguments,
+        )
         assert all(value.isfinite().all() for value in weights_of(tmp_path).values())
         return changed(weights_of(weights), weights_of(tmp_path))
 

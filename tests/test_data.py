@@ -186,7 +186,7 @@ def test_voc_yolo_and_kitti(tmp_path, saved):
         ("a.txt", "0 0.5 0.5 nan 0.1", "not a number"),
         ("a.xml", "<annotation><object>", "not valid VOC XML"),
         ("a.xml", voc_xml(("car", 9, 9, 1, 1, 0)), "negative size"),
-        ("a.json", '[{"name": "a.png", "labels": [', "not valid BDD100K"),
+        ("a.json", '[{"name": "a.png", "labels": [', "not valid JSON"),
         ("a.json", '{"annotations": []}', "'images' is missing"),
         ("notes.md", "", "No labels in"),
     ],
@@ -282,5 +282,9 @@ def test_check_counts_draws_and_names_problems(tmp_path, capsys):
     run("check", "--dataset", tmp_path / "set", "--output", tmp_path / "drawn", status=1)
     out, err = capsys.readouterr()
     assert "3 images" in out and "[bold]car" in out and "detectron2 0.6" in out
-    assert "broken.png" in err and "outside.png has 1 box(es)" in err and "good.png" not in err
+    assert (
+        "broken.png" in err
+        and "outside.png is 40×20, but has 1 box(es)" in err
+        and "good.png" not in err
+    )
     assert (tmp_path / "drawn/good.png.boxes.jpg").exists()

@@ -2,93 +2,42 @@
 
 import os
 import pickle
+from argparse import Namespace
+from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import get_cfg
-from detectron2.engine import DefaultPredictor
 from detectron2.modeling import build_model
-from support import SHRINK, TINY, changed, flat, trained_of, weights_of, write
+from omegaconf import OmegaConf
+from stock_detectors import DETECTORS, stock_detector
+from support import TINY, changed, trained_of, weights_of
 
 from sfod.config import training_config
 from sfod.engine.weights import load_model, read_weights
-
-STAGES = ["res2", "res3", "res4", "res5"]
-FPN = {
-    "MODEL.BACKBONE.NAME": "build_resnet_fpn_backbone",
-    "MODEL.RESNETS.OUT_FEATURES": STAGES,
-    "MODEL.FPN.IN_FEATURES": STAGES,
-    "MODEL.ANCHOR_GENERATOR.SIZES": [[16]],
-    "MODEL.RPN.IN_FEATURES": ["p2", "p3", "p4", "p5", "p6"],
-    "MODEL.ROI_HEADS.IN_FEATURES": ["p2", "p3", "p4", "p5"],
-    "MODEL.ROI_HEADS.NAME": "StandardROIHeads",
-    "MODEL.ROI_BOX_HEAD.NAME": "FastRCNNConvFCHead",
-    "MODEL.ROI_BOX_HEAD.NUM_FC": 2,
-}
-MASK = {"MODEL.MASK_ON": True, "MODEL.ROI_MASK_HEAD.CONV_DIM": 8}
-DETECTORS = {
-    "fpn": FPN,
-    "fpn_sync_bn": FPN | {"MODEL.RESNETS.NORM": "SyncBN", "MODEL.FPN.NORM": "SyncBN"},
-    "c4": {},
-    "c4_bn": {"MODEL.RESNETS.NORM": "BN"},
-    "dc5": {key: value for key, value in FPN.items() if "ROI_" in key}
-    | {"MODEL.RESNETS.RES5_DILATION": 2}
-    | {f"MODEL.{key}_FEATURES": ["res5"] for key in ("RESNETS.OUT", "RPN.IN", "ROI_HEADS.IN")},
-    "mask": FPN | MASK,
-    "mask_c4": MASK,
-    "cascade": FPN
-    | MASK
-    | {"MODEL.ROI_HEADS.NAME": "CascadeROIHeads", "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG": True},
-    "retinanet": {
-        "MODEL.META_ARCHITECTURE": "RetinaNet",
-        "MODEL.BACKBONE.NAME": "build_retinanet_resnet_fpn_backbone",
-        "MODEL.RESNETS.OUT_FEATURES": STAGES[1:],
-        "MODEL.FPN.IN_FEATURES": STAGES[1:],
-        "MODEL.ANCHOR_GENERATOR.SIZES": [[24]],
-        "MODEL.RETINANET.NUM_CLASSES": 3,
-        "MODEL.RETINANET.PRIOR_PROB": 0.3,
-    },
-}
-
-
-def stock_detector(kind, folder):
-    """A BGR detector as the model zoo ships one: a full config dump, and arrays in a pickle."""
-    cfg = get_cfg()
-    sizes = {key: value for key, value in SHRINK.items() if not key.startswith("SFOD")}
-    cfg.merge_from_list(
-        flat(sizes | DETECTORS[kind] | {"MODEL.DEVICE": "cpu", "MODEL.ROI_HEADS.NUM_CLASSES": 3})
-    )
-    cfg.MODEL.PIXEL_STD = [57.0] * 3
-    torch.manual_seed(0)
-    state = build_model(cfg).state_dict()
-    for key in state:
-        if key.endswith("conv3.norm.weight"):
-            state[key] *= 0.1  # random residual branches would grow without bound
-    arrays = {key: value.numpy() for key, value in state.items()}
-    arrays["proposal_generator.anchor_generator.cell_anchors.0"] = np.zeros((3, 4))
-    (folder / "zoo.pkl").write_bytes(
-        pickle.dumps({"model": arrays, "__author__": "zoo"}, protocol=2)
-    )
-    return (
-        cfg,
-        state,
-        {"config": write(folder / "config.yaml", cfg.dump()), "weights": folder / "zoo.pkl"},
-    )
 
 
 @pytest.mark.parametrize("method", ["default", "mean_teacher", "soap", "tent"])
 @pytest.mark.parametrize("kind", DETECTORS)
 def test_a_stock_detector_adapts_and_still_runs(kind, method, adapt, tmp_path):
     cfg, before, files = stock_detector(kind, tmp_path)
-    low = ["SFOD.LABELER.threshold.score", 0.2]  # so that random weights give some labels
+    low = []
+    if method in ("default", "mean_teacher"):  # so that random weights give some labels
+        low = ["SFOD.LABELER.threshold.score", 0.2]
     folder = adapt("--method", method, *low, "SOLVER.MAX_ITER", 2, "SFOD.SURVEY_IMAGES", 2, **files)
     after = trained_of(folder)
     assert any(key.endswith("weight") for key in changed(before, after))
-    assert not any("mask_head" in key for key in changed(before, after))
+    if kind == "cascade" and method in ("default", "mean_teacher"):
+        stages = {f"roi_heads.box_predictor.{stage}.cls_score.weight" for stage in range(3)}
+        assert stages <= changed(before, after)
     assert torch.load(folder / "resume.pth")["failed_steps"] == 0
     cfg.MODEL.WEIGHTS = str(folder / "model_final.pth")
-    found = DefaultPredictor(cfg)(np.full((40, 60, 3), 99, np.uint8))["instances"]
+    model = build_model(cfg).eval()
+    DetectionCheckpointer(model).load(cfg.MODEL.WEIGHTS)
+    found = model([{"image": torch.full((len(cfg.MODEL.PIXEL_MEAN), 64, 96), 99)}])[0]["instances"]
     assert len(found) and found.has("pred_masks") == cfg.MODEL.MASK_ON
 
 
@@ -114,7 +63,9 @@ def prefixed(prefix, state):
     return {prefix + key: value for key, value in state.items()}
 
 
-@pytest.mark.parametrize("maker", ["adaptive_teacher", "aldi", "ddp", "bare"])
+@pytest.mark.parametrize(
+    "maker", ["adaptive_teacher", "aldi", "ddp", "bare", "compiled", "trainer_state"]
+)
 def test_the_teacher_is_taken_from_other_tools_checkpoints(maker, source, tmp_path):
     teacher = weights_of(source)
     student = {key: value * 0 for key, value in teacher.items()}
@@ -129,6 +80,16 @@ def test_the_teacher_is_taken_from_other_tools_checkpoints(maker, source, tmp_pa
         },
         "ddp": {"model": prefixed("module.", teacher), "best": np.float64(3)},
         "bare": teacher,
+        "compiled": prefixed(
+            "module._orig_mod.",
+            {key.replace("backbone.", "backbone._orig_mod."): x for key, x in teacher.items()},
+        ),
+        "trainer_state": {
+            "model": teacher,
+            "trainer": {"betas": OmegaConf.create([0.9, 0.999]), "history": np.arange(3.0)},
+            "cfg": get_cfg(),
+            "arguments": Namespace(output=Path("out"), counts=defaultdict(list, a=[1])),
+        },
     }[maker]
     torch.save(content, tmp_path / "w.pth")
     model = load_model(

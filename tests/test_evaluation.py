@@ -107,8 +107,8 @@ def test_scalabels_scoring_case(real, tmp_path):
     assert [round(result[key], 4) for key in ("AP", "AP50", "AP75")] == [34.0294, 55.3239, 34.9387]
 
 
-def test_predictions_score_as_the_model_does(source, data, tmp_path):
-    model = ["--config-file", TINY, "--weights", source]
+def test_predictions_score_as_the_model_does(sound, data, tmp_path):
+    model = ["--config-file", TINY, "--weights", sound]
     run("predict", *model, "--images", data / "bdd100k/images/100k/val", "--output", tmp_path / "p")
     run("evaluate", *model, "--dataset", "bdd100k_val", "--output", tmp_path / "a")
     run(

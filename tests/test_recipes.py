@@ -1,10 +1,13 @@
 """Every recipe trains, resumes and exports, shrunk, on each of its tasks."""
 
+from contextlib import nullcontext
+
 import pytest
-from support import MODELS, TINY, changed, flat, run, settings_for, tasks_of, weights_of
+import torch
+from support import MODELS, TINY, changed, flat, run, settings_for, tasks_of, tensors_of, weights_of
 
 from sfod.api.common import open_model
-from sfod.config import recipe_names
+from sfod.config import adaptation_config, recipe_names
 from sfod.data.catalog import target_files
 from sfod.engine.inference import outputs
 from sfod.engine.run import fit
@@ -24,16 +27,19 @@ def train(source, tmp_path_factory):
             call(recipe, task, path.parent)
         return path
 
-    def call(recipe, task, folder, *overrides):
+    def call(recipe, task, folder, *overrides, device=nullcontext):
         settings = [*flat(settings_for(recipe, task)), "OUTPUT_DIR", str(folder), *overrides]
-        cfg, _, classes = open_model(MODELS[task], "", [*settings, "MODEL.WEIGHTS", ""])
+        cfg, _ = adaptation_config(
+            MODELS[task], "", ["MODEL.DEVICE", "cpu", *settings, "MODEL.WEIGHTS", ""]
+        )
         if cfg.SFOD.PREPARATION or (recipe != "erm" and task != "detection"):
             cfg.MODEL.WEIGHTS = str(start(cfg.SFOD.PREPARATION or "erm", task))
         elif task == "detection":
             cfg.MODEL.WEIGHTS = str(source)
         weights = read_weights(cfg.MODEL.WEIGHTS)
-        classes = classes or [f"class {index}" for index in range(7)]
-        return cfg, weights, fit(cfg, weights, classes, open_domains(cfg, classes), resume=True)
+        classes = cfg.SFOD.CLASSES or [f"class {index}" for index in range(7)]
+        with device():
+            return cfg, weights, fit(cfg, weights, classes, open_domains(cfg, classes), resume=True)
 
     return call
 
@@ -49,19 +55,21 @@ def test_recipe(recipe, task, train, tmp_path, monkeypatch):
 
     # The export, under the model's own config, predicts as the trained model does.
     plain, _, _ = open_model(
-        MODELS[task], "", [*flat(settings_for("adabn", task)), "MODEL.WEIGHTS", ""]
+        MODELS[task],
+        "",
+        [*flat(settings_for("adabn", task)), "MODEL.WEIGHTS", "", "MODEL.DEVICE", "cpu"],
     )
     files = target_files("pacs/photo")[:2]
     loaded, trained = (
-        [str(output) for _, output in outputs(plain, model, files, "")]
+        [tensors_of(output) for _, output in outputs(plain, model, files, "")]
         for model in (load_model(plain, exported), outcome.learner.exported)
     )
-    assert loaded == trained
+    torch.testing.assert_close(loaded, trained)
 
     if start.state is not None and exported.layers.keys() == start.layers.keys():
         keys = changed(start.state, exported.state)
         learnt = {key for key in keys if "running" not in key and "batches" not in key}
-        assert (keys and bool(learnt) == (recipe != "adabn")) or recipe == "default"
+        assert keys and bool(learnt) == (recipe != "adabn")
         if recipe in ("tent", "rpl", "slr", "sentry", "s4t"):
             assert all(exported.state[key].dim() == 1 for key in learnt)
         if recipe in ("shot", "bufr", "gta"):
@@ -74,6 +82,20 @@ def test_recipe(recipe, task, train, tmp_path, monkeypatch):
             train(recipe, task, tmp_path / "parts", "SOLVER.CHECKPOINT_PERIOD", 1)
         train(recipe, task, tmp_path / "parts")
         assert not changed(exported.state, weights_of(tmp_path / "parts"))
+
+
+@pytest.mark.parametrize("recipe", [name for name in recipe_names() if name != "foundation"])
+def test_recipe_on_a_gpu_in_bfloat16(recipe, gpu, train, tmp_path):
+    task = tasks_of(recipe)[-1]
+    settings = ["MODEL.DEVICE", "cuda", "SFOD.PRECISION", "bfloat16"]
+    if recipe != "target_norm":
+        settings += ["SOLVER.MAX_ITER", 1]
+    cfg, _, outcome = train(recipe, task, tmp_path, *settings, device=gpu)
+    with gpu():
+        model = load_model(cfg, read_weights(outcome.weights.origin))
+        ((_, output),) = outputs(cfg, model, target_files("pacs/photo")[:1], "")
+        assert all(value.isfinite().all() for value in tensors_of(output).values())
+    assert not outcome.failed_steps
 
 
 def crash():

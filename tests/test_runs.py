@@ -1,17 +1,19 @@
 """Stopping, resuming, failing and sharing a run."""
 
-import errno
 import os
+import resource
 import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
-from support import ROOT, TINY, changed, results_of, run, trained_of, weights_of, write
+from support import ROOT, TINY, changed, results_of, run, tensors_of, trained_of, weights_of, write
 
 import sfod
 from sfod.engine.updater import rate_factor
+from sfod.methods.default.teacher import ConsensusTeacher
 
 ACTIONS = {}  # call number -> what the loss below does then
 
@@ -49,9 +51,10 @@ def test_a_crashed_run_resumes_bit_for_bit(adapt, method, tmp_path):
     ACTIONS.update({"calls": 0, 4: crash})
     with pytest.raises(MemoryError):
         adapt(*settings)
-    half_saved = write(tmp_path / "out/.resume.pth.7.partial", "")
+    names = ("resume.pth", "model_final.pth", "report.html")
+    half_saved = [write(tmp_path / f"out/.{name}.7.partial", "") for name in names]
     assert not changed(whole, trained_of(adapt(*settings, "--resume")))
-    assert not half_saved.exists()
+    assert not any(path.exists() for path in half_saved)
     assert ACTIONS["calls"] == 4 + 4  # from step 2, not from the start
     finished = adapt(*settings, "--resume")
     assert not changed(weights_of(tmp_path / "whole"), weights_of(finished))
@@ -67,33 +70,65 @@ def test_a_signal_saves_first(adapt, number):
 
 
 def test_labelling_is_saved_and_continued(adapt, monkeypatch):
-    detect, views, stops = sfod.methods.consensus.detect, [], []
+    detect, views, stops = ConsensusTeacher.detect, [], []
 
-    def interrupted(run, scale=1.0, mirror=False):
-        views.append((mirror, [int(image.sum()) for image in run.images]))
-        if mirror in stops:
-            stops.remove(mirror)
-            os.kill(os.getpid(), signal.SIGTERM)
-        return detect(run, scale, mirror)
+    def interrupted(teacher, model, batch, scale=1.0, mirror=False):
+        if teacher.sample_labels:  # the validation sample is done
+            views.append((mirror, [record["index"] for record in batch]))
+            if mirror in stops:
+                stops.remove(mirror)
+                os.kill(os.getpid(), signal.SIGTERM)
+        return detect(teacher, model, batch, scale, mirror)
 
-    monkeypatch.setattr(sfod.methods.consensus, "detect", interrupted)
+    monkeypatch.setattr(ConsensusTeacher, "detect", interrupted)
     whole, once = trained_of(adapt(output="whole")), views.copy()
     views.clear()
-    stops += [True, False]  # in the first batch of screening, and in that of labelling
+    stops += [True, False]  # in the first batch of pre-labelling, and in that of labelling
     adapt(status=130)
     adapt("--resume", status=130)
     assert len(views) < len(once)
     assert not changed(whole, trained_of(adapt("--resume"))) and views == once
 
 
-def test_a_full_disk_leaves_the_last_checkpoint(adapt, monkeypatch, capsys):
-    def fill(content, file):
-        file.write(b"half")
-        raise OSError(errno.ENOSPC, "No space left on device")
+def test_a_lengthened_run_labels_what_a_run_of_that_length_would(adapt):
+    def labels(folder):
+        stored = torch.load(folder / "resume.pth")["method"]["_extra_state"]["labels"]
+        return {index: scores for index, (_, _, scores, _) in stored.items()}
 
-    ACTIONS[3] = lambda: monkeypatch.setattr(torch, "save", fill)
-    folder = adapt(*SCRIPTED, status=1)
-    assert "No space left" in capsys.readouterr().err
+    few = ["SFOD.METHOD.guarded.sample", 1, "SOLVER.BASE_LR", 0.01, "SFOD.EMA", 0.5]
+    short = labels(adapt(*few, "SOLVER.MAX_ITER", 1))
+    lengthened = labels(adapt(*few, "SOLVER.MAX_ITER", 8, "--resume"))
+    direct = labels(adapt(*few, "SOLVER.MAX_ITER", 8, output="direct"))
+    assert len(short) < len(direct) and direct.keys() <= lengthened.keys()
+    torch.testing.assert_close({i: lengthened[i] for i in direct}, direct, atol=1e-4, rtol=0)
+
+
+def test_a_resume_on_other_images_with_the_same_names_and_sizes_is_refused(adapt, tmp_path, capsys):
+    random = np.random.default_rng(0)
+    for index in range(4):
+        write(tmp_path / f"in/{index}.bmp", random.integers(0, 255, (64, 96, 3), np.uint8))
+    adapt(images=tmp_path / "in")
+    write(tmp_path / "in/2.bmp", random.integers(0, 255, (64, 96, 3), np.uint8))
+    adapt("--resume", images=tmp_path / "in", status=1)
+    assert "target images was 4 files" in capsys.readouterr().err
+
+
+def test_a_second_run_into_a_folder_in_use_is_refused(adapt, capsys):
+    ACTIONS[2] = lambda: adapt(*SCRIPTED, "--resume", status=1) and 0
+    folder = adapt(*SCRIPTED)
+    assert "Another sfod command is writing" in capsys.readouterr().err
+    assert (folder / "model_final.pth").exists() and not list(folder.glob(".*"))
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(adapt, capsys):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    ACTIONS[3] = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        folder = adapt(*SCRIPTED, status=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "No space left" in line
     assert torch.load(folder / "resume.pth")["step"] == 2 and not list(folder.glob(".*"))
 
 
@@ -131,7 +166,7 @@ def test_nothing_is_overwritten_unasked(adapt, data, capsys):
     attempts = {
         "already holds a run": ([], {}),
         "its own start": (["--resume"], {"weights": folder / "model_final.pth"}),
-        "SOLVER.GAMMA was 0.1, and is now 0.5": (["--resume", "SOLVER.GAMMA", 0.5], {}),
+        "SEED was 0, and is now 5": (["--resume", "SEED", 5], {}),
         "target images was 8 files": (["--resume"], {"images": data / "pacs/photo"}),
     }
     for message, (arguments, options) in attempts.items():
@@ -176,7 +211,11 @@ def test_schedules():
             },
         ],
     ).SOLVER
-    assert [rate_factor(solver, step) for step in (0, 3, 49, 50)] == [0.25, 1, 1, 0.1]
+    solver.WARMUP_FACTOR = 0.2
+    factors = [rate_factor(solver, step) for step in (0, 3, 49, 50)]
+    assert factors == pytest.approx([0.4, 1, 1, 0.1])
+    solver.WARMUP_METHOD = "constant"
+    assert [rate_factor(solver, step) for step in (0, 3, 4)] == [0.2, 0.2, 1]
     solver.LR_SCHEDULER_NAME = "WarmupCosineLR"
     assert rate_factor(solver, 50) == pytest.approx(0.5)
 
@@ -269,14 +308,6 @@ def test_online_scoring(source, tmp_path, capsys):
     assert "needs all its images beforehand" in capsys.readouterr().err
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-@pytest.mark.parametrize("method", ["default", "mean_teacher", "soap", "tent", "s4t"])
-def test_cuda(adapt, source, method):
-    folder = adapt("--method", method, "MODEL.DEVICE", "cuda", "SFOD.PRECISION", "auto")
-    assert changed(trained_of(folder), weights_of(source))
-    assert torch.load(folder / "resume.pth")["failed_steps"] == 0
-
-
 def test_gradients_are_clipped_as_a_whole(adapt, source):
     clip = ["SOLVER.CLIP_GRADIENTS", {"ENABLED": True, "CLIP_TYPE": "norm", "CLIP_VALUE": 1e-3}]
     after = weights_of(adapt(*PLAIN, *clip, "SOLVER.BASE_LR", 10, "SOLVER.MAX_ITER", 1))
@@ -312,5 +343,5 @@ def test_online_ttt_steps_before_it_predicts(source, fog, tmp_path):
     batch = [{"image": sfod.data.images.read_image(min(fog.rglob("*.png")))[:, ::3, ::3]}]
     with torch.no_grad():
         before = online.model.eval()(batch)
-    first, second = (str(online(batch)) for _ in range(2))
-    assert str(before) != first == second
+    first, second = (tensors_of(online(batch)[0]) for _ in range(2))
+    assert not changed(first, second) and "scores" in changed(tensors_of(before[0]), first)

@@ -9,7 +9,6 @@ from statistics import mean
 from typing import Any
 
 import torch
-from PIL import Image
 
 import sfod
 from sfod.data.catalog import target_files
@@ -22,7 +21,7 @@ SHIFTS = {  # unlabelled images, labelled val
     "night": ("bdd100k_night_train", "bdd100k_night_val"),
 }
 _BRIEF = {"SOLVER.MAX_ITER": 20, "SFOD.SURVEY_IMAGES": 48}
-RECIPES: dict[str, dict[str, Any]] = {  # and how each is shortened
+RECIPES: dict[str, dict[str, Any]] = {  # and how each is shortened; all run without the guard
     "adabn": {},
     "mean_teacher": _BRIEF | {"SOLVER.MAX_ITER": 40},
     "soap": {"SOLVER.MAX_ITER": 50},
@@ -72,14 +71,6 @@ def few(files: Sequence[str], folder: Path) -> None:
         (folder / os.path.basename(file)).write_bytes(Path(file).read_bytes())
 
 
-def empty(files: Sequence[str], folder: Path) -> None:
-    """The top fifth of 100 images, stretched to their size: sky, trees and roofs."""
-    for file in files[:100]:
-        with Image.open(file) as image:
-            top = image.resize(image.size, box=(0, 0, image.width, image.height // 5))
-        top.save(folder / os.path.basename(file))
-
-
 @dataclass
 class Experiment:
     """Adapt the benchmark's detector to `shifts`, unless `method` is "source"; score it on val."""
@@ -123,10 +114,9 @@ def experiments(models: Path) -> dict[str, Experiment]:
             **{name: on(name) for name in ("source", "default", "foundation")},
             **{f"default:{seed}": on(overrides={"SEED": seed}) for seed in (1, 2)},
             **{name: on(overrides=overrides) for name, overrides in ABLATIONS.items()},
-            **{name: on(name, overrides) for name, overrides in RECIPES.items()},
+            **{name: on(name, short | {"SFOD.GUARD": False}) for name, short in RECIPES.items()},
             "folded": on(folded=True),
             "20_images": on(derive=few),
-            "no_objects": on(derive=empty),
         }
         for kept in DA_FASTER:
             off = {loss: None for term, loss in _TERMS.items() if term not in kept.split("+")}

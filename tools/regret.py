@@ -19,11 +19,12 @@ import numpy as np
 from sfod.api.common import open_model
 from sfod.demo import CONFIGS
 from sfod.demo.scenes import write_cityscapes
+from sfod.engine.checkpoint_files import read_file
 from sfod.engine.inference import score
 from sfod.engine.resume import RESUME_FILE
 from sfod.engine.run import MODEL_FILE, fit
 from sfod.engine.runtime import keep_freed_memory
-from sfod.engine.weights import load_model, read_file, read_weights
+from sfod.engine.weights import load_model, read_weights
 from sfod.methods import open_domains
 from sfod.methods.domains import open_labels
 from sfod.methods.guard import CHECKS
@@ -67,12 +68,16 @@ def study(source: Path, folder: Path, shift: str, factor: int) -> list[float]:
 
     steps = cfg.SOLVER.MAX_ITER
     guarded = run(f"guarded{factor}", steps, "SFOD.KEEP_PERIOD", steps // CHECKS)
-    guard = read_file(guarded / RESUME_FILE)["method"]["guard._extra_state"]
-    files = [run("start", 0) / MODEL_FILE, *sorted(guarded.glob("model_0*")), guarded / RESUME_FILE]
+    guard = read_file(guarded / RESUME_FILE)["guard"]["candidates"]
+    files = [
+        run("start", 0, "SFOD.GUARD", False) / MODEL_FILE,
+        *sorted(guarded.glob("model_0*")),
+        guarded / RESUME_FILE,
+    ]
     own, candidates = ap50(source), [ap50(path) for path in files]
     last = candidates[-1]
     if guard["collapses"]:  # the guard changed the run, so its end is not the unguarded end
-        last = ap50(run(f"unguarded{factor}", steps, "SFOD.METHOD.consensus", {}) / MODEL_FILE)
+        last = ap50(run(f"unguarded{factor}", steps, "SFOD.GUARD", False) / MODEL_FILE)
     return [own, candidates[0], max(own, last, *candidates), ap50(guarded / MODEL_FILE), last]
 
 

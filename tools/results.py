@@ -1,61 +1,92 @@
 #!/usr/bin/env python
-"""Print the detection tables of docs/results.md from the runs recorded in output/results.
+"""Print the detection tables of docs/results.md from the figures in tools/recorded_results.json.
 
-    tools/results.py BENCHMARK [PATTERN ...]
+    tools/results.py [BENCHMARK PATTERN ...]
 
 BENCHMARK is the folder with `data/` and `models/`. Experiments whose names match a pattern, such as
-'fog/*', are run first, unless they have a result already. Run it from the repository's root.
+'fog/*', are run first into output/results, and their figures replace the recorded ones. A figure
+marked † was recorded with the release 0.1.0, and has not been measured since.
 """
 
 import argparse
+import json
 import os
 from fnmatch import fnmatch
 from pathlib import Path
 from statistics import mean
+from typing import Any
 
 from experiments import ABLATIONS, DA_FASTER, OUTPUT, RECIPES, SHIFTS, experiments, steady_ap50
 
 from sfod.comparison.table import spread
 from sfod.engine.runtime import keep_freed_memory
+from sfod.files import read_json, write_text
 from sfod.report.results import read_results
 
+RECORD = Path(__file__).with_name("recorded_results.json")
 TABLES = [
-    ["source", "default", "folded", "20_images", "no_objects", "mixed", *ABLATIONS, "foundation"],
+    ["source", "default", "folded", "20_images", "mixed", *ABLATIONS, "foundation"],
     list(RECIPES),
     [f"da_faster:{kept}" for kept in DA_FASTER],
 ]
 
 
-def cell(shift: str, variant: str) -> str:
-    """The mean over the seeds that have run; nothing if none has."""
+def record(name: str, shifts: list[str]) -> None:
+    """Store a finished experiment's figures, under "NAME on SHIFT"."""
+    recorded, results = read_json(RECORD), read_results(OUTPUT / name)
+    for shift in shifts:
+        result = results[SHIFTS[shift][1]]
+        figures = {"three_classes": steady_ap50(result), "seven_classes": result["AP50"]}
+        recorded[f"{name} on {shift}"] = {key: round(x, 2) for key, x in figures.items()}
+    lines = (f" {json.dumps(key)}: {json.dumps(recorded[key])}" for key in sorted(recorded))
+    write_text(RECORD, "{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def cell(recorded: dict[str, Any], shift: str, variant: str) -> str:
+    """The mean over the recorded seeds; empty if there is none."""
     name = "fog+night/default" if variant == "mixed" else f"{shift}/{variant}"
-    runs = (read_results(OUTPUT / f"{name}{seed}") for seed in ("", ":1", ":2"))
-    results = [run[SHIFTS[shift][1]] for run in runs if SHIFTS[shift][1] in run]
-    if not results:
+    keys = (f"{name}{seed} on {shift}" for seed in ("", ":1", ":2"))
+    runs = [recorded[key] for key in keys if key in recorded]
+    if not runs:
         return ""
-    steady = [steady_ap50(result) for result in results]
-    seeds = f" ± {spread(steady):.1f}, {len(steady)} seeds" * (len(steady) > 1)
-    return f"{mean(steady):.1f}{seeds} ({mean(r['AP50'] for r in results):.1f})"
+    three = [run["three_classes"] for run in runs]
+    seeds = f" ± {spread(three):.1f}, {len(runs)} seeds" if len(runs) > 1 else ""
+    mark = " †" if any("release" in run for run in runs) else ""
+    return f"{mean(three):.1f}{seeds} ({mean(run['seven_classes'] for run in runs):.1f}){mark}"
+
+
+def tables() -> list[str]:
+    """Each of `TABLES` in Markdown, without the rows and columns that have no figure."""
+    recorded, texts = read_json(RECORD), []
+    for variants in TABLES:
+        shifts = [x for x in SHIFTS if any(cell(recorded, x, variant) for variant in variants)]
+        lines = [f"| | {' | '.join(shifts)} |", "|---" * (len(shifts) + 1) + "|"]
+        for variant in variants:
+            if any(cells := [cell(recorded, shift, variant) for shift in shifts]):
+                lines.append(f"| `{variant}` | {' | '.join(cells)} |")
+        texts.append("\n".join(lines))
+    return texts
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("benchmark", type=Path)
+    parser.add_argument("benchmark", type=Path, nargs="?", default=Path())
     parser.add_argument("patterns", nargs="*")
     arguments = parser.parse_args()
     os.environ["DETECTRON2_DATASETS"] = str(arguments.benchmark / "data")
     keep_freed_memory()
-    for name, run in experiments(arguments.benchmark / "models").items():
-        wanted = any(fnmatch(name, pattern) for pattern in arguments.patterns)
-        if wanted and len(read_results(OUTPUT / name)) < len(run.shifts):
-            run(OUTPUT / name)
-    for rows in TABLES:
-        print(f"\n| | {' | '.join(SHIFTS)} |\n{'|---' * (len(SHIFTS) + 1)}|")
-        for row in rows:
-            if any(cells := [cell(shift, row) for shift in SHIFTS]):
-                print(f"| `{row}` | {' | '.join(cells)} |")
+    known = experiments(arguments.benchmark / "models")
+    for pattern in arguments.patterns:
+        if not any(fnmatch(name, pattern) for name in known):
+            parser.error(f"no experiment matches {pattern}")
+    for name, run in known.items():
+        if any(fnmatch(name, pattern) for pattern in arguments.patterns):
+            if len(read_results(OUTPUT / name)) < len(run.shifts):
+                run(OUTPUT / name)
+            record(name, list(run.shifts))
+    print("\n\n".join(tables()))
 
 
 if __name__ == "__main__":

@@ -1,38 +1,55 @@
 """`sfod adapt` and `sfod train`."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 from detectron2.config import CfgNode
 
-from sfod.api.common import Overrides, Pathlike, open_model, open_tests, pairs, publish
+from sfod.api.common import (
+    Overrides,
+    Pathlike,
+    Paths,
+    as_list,
+    open_model,
+    open_tests,
+    pairs,
+    publish,
+)
 from sfod.api.scoring import score_weights
 from sfod.config import training_config
+from sfod.config.checks import check_effective
+from sfod.config.merge import parse_pairs
 from sfod.engine import runtime
 from sfod.engine.class_names import class_names, or_numbers
-from sfod.engine.inference import score
+from sfod.engine.inference import Predictor, score
+from sfod.engine.output_folder import claim, logging_to, reporting
 from sfod.engine.run import MODEL_FILE, check_output, fit
 from sfod.engine.weights import Weights, load_model, read_weights
 from sfod.errors import SfodError
+from sfod.evaluation import SCORERS
 from sfod.methods import open_domains
 from sfod.progress import console
 from sfod.report.results import Results, entry
 from sfod.report.summary import summarize
 
+logger = logging.getLogger(__name__)
 
+
+@reporting()
 def adapt(
     config_file: Pathlike,
     weights: Pathlike,
-    images: Pathlike,
+    images: Paths,
     output: Pathlike,
     method: str = "default",
     *,
     classes: Sequence[str] | None = None,
-    dataset: Pathlike | None = None,
+    dataset: Paths | None = None,
     resume: bool = False,
     overrides: Overrides = (),
 ) -> Results:
-    """Adapt a trained model to a folder of unlabelled images, as `output/model_final.pth`.
+    """Adapt a trained model to folders of unlabelled images, as `output/model_final.pth`.
 
     Args:
         config_file: the model's own detectron2 config.
@@ -48,12 +65,15 @@ def adapt(
         classes,
         MODEL__WEIGHTS=weights,
         OUTPUT_DIR=output,
-        SFOD__TARGET=[str(images)],
-        DATASETS__TEST=dataset and [str(dataset)],
+        SFOD__TARGET=as_list(images),
+        DATASETS__TEST=as_list(dataset),
     )
-    return _run(*open_model(config_file, method, settings), resume)
+    cfg, start, names = open_model(config_file, method, settings)
+    check_effective(cfg, parse_pairs(settings))
+    return _run(cfg, start, names, resume)
 
 
+@reporting()
 def train(
     config_file: Pathlike,
     *,
@@ -76,9 +96,13 @@ def train(
         )
         cfg.MODEL.WEIGHTS = str(finished) if finished.exists() else cfg.MODEL.WEIGHTS
     weights = read_weights(cfg.MODEL.WEIGHTS)
+    if weights.trained and not eval_only:
+        cfg = training_config(config_file, settings, trained=True)
+    cfg.SFOD.PIXEL_RANGE = cfg.SFOD.PIXEL_RANGE or list(weights.pixel_range)
     required = bool(cfg.DATASETS.TEST or cfg.DATASETS.TRAIN)
     names = class_names(cfg, weights, cfg.DATASETS.TRAIN or cfg.SFOD.TARGET, required)
     if not eval_only:
+        check_effective(cfg, parse_pairs(settings))
         return _run(cfg, weights, names, resume)
     if not cfg.DATASETS.TEST:
         raise SfodError("Nothing to score: DATASETS.TEST is empty.")
@@ -87,30 +111,51 @@ def train(
 
 
 def _run(cfg: CfgNode, start: Weights, names: list[str], resume: bool) -> Results:
+    with claim(Path(cfg.OUTPUT_DIR)):
+        check_output(cfg, resume)
+        return _train_and_score(cfg, start, names, resume)
+
+
+def _train_and_score(cfg: CfgNode, start: Weights, names: list[str], resume: bool) -> Results:
+    domains = open_domains(cfg, names)
+    if domains.deployed.pixel_range:
+        logger.info("Mapping the values %s to 0 and 255.", domains.deployed.pixel_range)
+    # Scoring maps images of more than 8 bits as training does.
+    scoring = cfg.clone()
+    scoring.SFOD.PIXEL_RANGE = domains.deployed.pixel_range
+    tests = open_tests(scoring, names)
     cfg.freeze()
-    check_output(cfg, resume)
-    domains, tests = open_domains(cfg, names), open_tests(cfg, names)
     counts = {"labelled": domains.source, "unlabelled": domains.target}
     data = " and ".join(f"{len(loader)} {kind}" for kind, loader in counts.items() if loader)
     console.print(
         f"Method {cfg.SFOD.RECIPE or 'as configured'}: {cfg.SOLVER.MAX_ITER} steps on {data} "
         f"images, on {cfg.MODEL.DEVICE}."
     )
-    outcome = fit(cfg, start, names, domains, resume)
+
+    def score_curve(model: Predictor) -> dict[str, float]:
+        """The main figures of each test set, for `TEST.EVAL_PERIOD`."""
+        curve: dict[str, float] = {}
+        for name, labels in tests.items():
+            figures = score(scoring, model, labels, "Scoring")
+            metrics = (x for x in SCORERS[labels.dataset.task].metrics if x in figures)
+            curve |= {f"{name}/{metric}": figures[metric] for metric in metrics}
+        return curve
+
+    outcome = fit(cfg, start, names, domains, resume, score_curve)
     console.print(f"Model: {outcome.weights.origin}\nIt is {outcome.weights.selection}.")
 
     models = {"adapted": load_model(cfg, outcome.weights)}
     if start.trained:
         models = {"source": load_model(cfg, start)} | models
     results = {}
-    with runtime.logging_to(Path(cfg.OUTPUT_DIR)):
+    with logging_to(Path(cfg.OUTPUT_DIR)):
         for name, labels in tests.items():
-            figures = score(cfg, models["adapted"], labels, "Scoring the result")
+            figures = score(scoring, models["adapted"], labels, "Scoring the result")
             results[name] = entry(
                 cfg, labels, figures, outcome.weights.origin, outcome.weights.selection
             )
             if "source" in models:
-                figures = score(cfg, models["source"], labels, "Scoring the source model")
+                figures = score(scoring, models["source"], labels, "Scoring the source model")
                 results[name]["source"] = figures | {"model": start.origin}
         summary = summarize(cfg, outcome, domains, models, or_numbers(cfg, names))
         return publish(Path(cfg.OUTPUT_DIR), results, summary)

@@ -1,21 +1,25 @@
 """The commands, once `sfod_cli` has parsed them."""
 
-import logging
+import errno
 import os
 import sys
+import threading
 from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
-from sfod.errors import NO_DETECTRON2, SfodError
+from sfod.errors import NO_DETECTRON2, SfodError, printable
 from sfod.progress import console
 
 
-class _Warnings(logging.Handler):
-    """Prints warnings above the progress bar."""
+def _is_full_disk(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
-    def emit(self, record: logging.LogRecord) -> None:
-        console.print(record.getMessage(), style="yellow")
+
+def _report_thread_error(failure: threading.ExceptHookArgs) -> None:
+    """TensorBoard writes in a thread. On a full disk, the main thread's next write reports it."""
+    if not _is_full_disk(failure.exc_value):
+        threading.__excepthook__(failure)
 
 
 def execute(argv: Sequence[str], options: dict[str, Any]) -> int:
@@ -27,16 +31,16 @@ def execute(argv: Sequence[str], options: dict[str, Any]) -> int:
     from sfod.cli.commands import run
     from sfod.engine.trainer import Interrupted
 
-    logger, handler = logging.getLogger("sfod"), _Warnings(logging.WARNING)
-    logger.addHandler(handler)
+    threading.excepthook = _report_thread_error
     try:
         return run(argv, options)
     except (Interrupted, KeyboardInterrupt) as stop:
         console.print(str(stop) or "Stopped.")
         return 130
     except (SfodError, OSError) as error:
+        message = printable(str(error))
+        if _is_full_disk(error):
+            message = "No space left for the output. Free some; a run then continues with --resume."
         rank = f" (process {os.environ['RANK']})" if "RANK" in os.environ else ""
-        print(f"sfod{rank}: {error}", file=sys.stderr)
+        print(f"sfod{rank}: {message}", file=sys.stderr)
         return 1
-    finally:
-        logger.removeHandler(handler)

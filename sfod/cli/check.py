@@ -1,21 +1,30 @@
-"""`sfod check`: is the environment sound, and does a data set read as its owner expects?"""
+"""`sfod check`: does adaptation run here, and does a data set read as its owner expects?"""
 
 import platform
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import torch
-from torchvision.ops import nms
+from detectron2.config import CfgNode
 
+from sfod.api.common import pairs
+from sfod.config import data_config
 from sfod.data.catalog import open_dataset
-from sfod.data.dataset import OBJECT, Frame
-from sfod.data.images import UnreadableImage, read_image
+from sfod.data.classes import Labels, own_classes
+from sfod.data.dataset import OBJECT, Dataset, Frame
+from sfod.data.images import UnreadableImage, pixel_range_of, read_image, read_values
 from sfod.data.readers.folders import ImageFolder
+from sfod.data.validation import box_defects, dataset_errors, disagreement, repeated_images
+from sfod.demo.trial_step import take_trial_step
+from sfod.engine import runtime
+from sfod.engine.output_folder import reporting
 from sfod.errors import SfodError, some
-from sfod.evaluation import Detections
+from sfod.evaluation.detection import MAX_DETECTIONS, Detections
 from sfod.progress import console, track
 from sfod.report.drawing import draw_boxes
 from sfod.report.results import show
@@ -23,64 +32,89 @@ from sfod.report.results import show
 _DRAWN = 6
 
 
-def check(dataset: str | None, output: str | None) -> None:
-    """Print the environment, then read every image and label of `dataset` and draw a few."""
+@reporting()
+def check(
+    dataset: Sequence[str] | None,
+    output: str | None,
+    classes: Sequence[str] | None,
+    overrides: Sequence[str],
+) -> None:
+    """Take one adaptation step, then read every image and label of each data set and draw a few."""
+    own_keys = ["MODEL.DEVICE", "SFOD.PRECISION", "SFOD.PIXEL_RANGE"]
+    cfg = data_config(pairs(overrides, classes), own_keys)
     packages = ("sfod", "detectron2", "torch", "torchvision", "numpy")
     console.print(
         ", ".join([f"Python {platform.python_version()}", *(f"{p} {version(p)}" for p in packages)])
     )
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    nms(torch.ones(1, 4, device=device), torch.ones(1, device=device), 0.5)
-    hardware = (
-        torch.cuda.get_device_name()
-        if device == "cuda"
-        else f"{torch.get_num_threads()} CPU threads"
-    )
-    console.print(f"Compiled operators work on {hardware}.")
-    if dataset is None:
-        return
+    runtime.start(cfg)
+    take_trial_step(cfg.MODEL.DEVICE, cfg.SFOD.PRECISION)
+    hardware = f"{torch.get_num_threads()} CPU thread(s)"
+    if cfg.MODEL.DEVICE.startswith("cuda"):
+        hardware = torch.cuda.get_device_name() if torch.cuda.device_count() else cfg.MODEL.DEVICE
+    precision = "bfloat16" if runtime.uses_bfloat16(cfg) else "float32"
+    console.print(f"An adaptation step works on {hardware}, in {precision}.")
 
-    opened = open_dataset(dataset)
-    bare = type(opened) is ImageFolder
-    frames = [Frame(name) for name in opened.files()] if bare else opened.frames()
+    folder = Path(output or "output/check")
+    problems = [text for name in dataset or () for text in _check_dataset(cfg, name, folder)]
+    if problems:
+        listed = some((f"\n  {text}" for text in problems), 20).replace(", \n", "\n")
+        raise SfodError(f"{len(problems)} problem(s):{listed}")
+    if dataset:
+        console.print("No problems found.")
+
+
+def _check_dataset(cfg: CfgNode, name: str, folder: Path) -> list[str]:
+    """Print a data set's counts, draw some of its frames, and return its problems."""
+    dataset = open_dataset(name, arguments=cfg.SFOD.DATASETS)
+    bare = type(dataset) is ImageFolder
+    frames = [Frame(file) for file in dataset.files()] if bare else dataset.frames()
     empty = "no labels" if bare else f"{sum(not len(f.names) for f in frames)} without objects"
-    console.print(f"\n{dataset}: read as {type(opened).__name__}, {len(frames)} images, {empty}.")
-    counts = Counter((name, kind == OBJECT) for f in frames for name, kind in zip(f.names, f.kinds))
-    names = sorted({name for name, _ in counts})
+    console.print(f"\n{name}: read as {type(dataset).__name__}, {len(frames)} images, {empty}.")
+    pixel_range = pixel_range_of([frame.file_name for frame in frames], cfg.SFOD.PIXEL_RANGE)
+    if pixel_range:
+        black, white = pixel_range
+        console.print(f"In images of more than 8 bits, {black:g} is black and {white:g} is white.")
+    counts = Counter((x, kind == OBJECT) for f in frames for x, kind in zip(f.names, f.kinds))
+    names = sorted({x for x, _ in counts})
     if names:
-        rows = [[name, str(counts[name, True]), str(counts[name, False])] for name in names]
+        rows = [[x, str(counts[x, True]), str(counts[x, False])] for x in names]
         show("Boxes", [["class", "objects", "ignored"], *rows])
     with ThreadPoolExecutor() as pool:
-        problems = list(
-            filter(None, track(pool.map(_problem, frames), "Reading images", len(frames)))
-        )
+        checked = pool.map(partial(_frame_problems, dataset), frames)
+        by_frame = list(track(checked, "Reading images", len(frames)))
 
-    unreadable = {name for name, _, fatal in problems if fatal}
-    drawable = [frame for frame in frames if len(frame.names) and frame.file_name not in unreadable]
-    folder = Path(output or "output/check")
+    drawable = [f for f, (readable, _) in zip(frames, by_frame) if readable and len(f.boxes)]
     for frame in drawable[:: max(len(drawable) // _DRAWN, 1)][:_DRAWN]:
-        labels = np.array([names.index(name) for name in frame.names])
+        labels = np.array([names.index(x) for x in frame.names])
         truth = Detections(frame.boxes, np.ones(len(labels)), labels)
         folder.mkdir(parents=True, exist_ok=True)
-        picture = draw_boxes(read_image(frame.file_name), truth, names)
+        picture = draw_boxes(read_image(frame.file_name, pixel_range), truth, names)
         picture.save(folder / f"{Path(frame.file_name).name}.boxes.jpg")
     if drawable:
         console.print(f"\nSome frames with their boxes: {folder}")
-    if problems:
-        listed = some((f"\n  {text}" for _, text, _ in problems), 20).replace(", \n", "\n")
-        raise SfodError(f"{len(problems)} image(s) have problems:{listed}")
-    console.print("No problems found.")
+
+    problems = [*dataset_errors(frames), *repeated_images(frames)]
+    if not bare and dataset.task == "detection":
+        try:
+            classes = cfg.SFOD.CLASSES or own_classes(dataset)
+            Labels(dataset, classes, cfg.SFOD.CLASS_MAP).require_objects()
+        except SfodError as error:
+            problems.append(str(error))
+    return problems + [text for _, texts in by_frame for text in texts]
 
 
-def _problem(frame: Frame) -> tuple[str, str, bool] | None:
-    """The frame's file, what is wrong with it, and whether that keeps it from being read."""
+def _frame_problems(dataset: Dataset, frame: Frame) -> tuple[bool, list[str]]:
+    """Whether a frame's image can be read, and what is wrong with the frame."""
     try:
-        height, width = read_image(frame.file_name).shape[1:]
+        read_values(frame.file_name)
+        problem = disagreement(dataset, frame)
     except UnreadableImage as error:
-        return frame.file_name, str(error), True
-    size = np.array([width, height])
-    sides = frame.boxes[:, 2:].clip(0, size) - frame.boxes[:, :2].clip(0, size)
-    if count := int((sides <= 0).any(axis=1).sum()):
-        text = f"{frame.file_name} has {count} box(es) without area inside its {width}×{height}."
-        return frame.file_name, text, False
-    return None
+        return False, [str(error)]
+    problems = [problem] if problem else list(box_defects(frame))
+    objects = Counter(name for name, kind in zip(frame.names, frame.kinds) if kind == OBJECT)
+    if max(objects.values(), default=0) > MAX_DETECTIONS:
+        problems.append(
+            f"{frame.file_name} has more objects of one class than the {MAX_DETECTIONS} "
+            f"detections that AP counts."
+        )
+    return True, problems

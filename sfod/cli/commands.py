@@ -22,6 +22,10 @@ def run(argv: Sequence[str], options: dict[str, Any]) -> int:
     """Run the command `argv[0]`, here or in several processes."""
     processes, machines = options.pop("num_gpus", 1), options.pop("num_machines", 1)
     rank, url = options.pop("machine_rank", 0), options.pop("dist_url", None)
+    if min(processes, machines) < 1 or not 0 <= rank < machines:
+        raise SfodError("--num-gpus and --num-machines count from 1, and --machine-rank from 0.")
+    if machines == 1 and url not in (None, "auto"):
+        raise SfodError("--dist-url would have no effect without --num-machines.")
     if processes * machines > 1 and "WORLD_SIZE" not in os.environ:
         return _launch(argv, processes, machines, rank, url)
     keep_freed_memory()
@@ -31,8 +35,6 @@ def run(argv: Sequence[str], options: dict[str, Any]) -> int:
 
 def _launch(argv: Sequence[str], processes: int, machines: int, rank: int, url: str | None) -> int:
     """Run the same command under torchrun."""
-    if 0 < torch.cuda.device_count() < processes:
-        raise SfodError(f"--num-gpus is {processes}, but there are {torch.cuda.device_count()}.")
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     if machines > 1:
         address = urlsplit(url or "")
@@ -57,7 +59,10 @@ def _launch(argv: Sequence[str], processes: int, machines: int, rank: int, url: 
 def _evaluate(predictions: str | None, **options: Any) -> None:
     model = (options["config_file"], options["weights"])
     if predictions and not any(model):
-        score_predictions(predictions, options["dataset"], options["output"], options["classes"])
+        if options["online"] or options["reset_every"]:
+            raise SfodError("--online and --reset-every need a model, not --predictions.")
+        names = ("dataset", "output", "classes", "overrides")
+        score_predictions(predictions, *(options[name] for name in names))
     elif all(model) and not predictions:
         api.evaluate(**options)
     else:

@@ -72,11 +72,16 @@ class Search:
     def validation(self) -> str:
         parts = [f"{name}[80%:]" for name in self.benchmark.cfg.DATASETS.TRAIN]
         score = self.benchmark.score
-        return self._best([mean(score(m, part) for part in parts) for m in _models(self.runs)])
+        return self._best(
+            [mean(score(m, part, "train") for part in parts) for m in _models(self.runs)]
+        )
 
     def leave_one_out(self) -> str:
         by_source = [
-            [self.benchmark.score(model, name) for model in _models(self._runs(without=name))]
+            [
+                self.benchmark.score(model, name, "train")
+                for model in _models(self._runs(without=name))
+            ]
             for name in self.benchmark.cfg.DATASETS.TRAIN
         ]
         return self._best([mean(scores) for scores in zip(*by_source)])

@@ -24,6 +24,7 @@ from sfod.files import read_json, write_text
 from sfod.methods import open_domains
 from sfod.methods.domains import open_labels
 from sfod.progress import console
+from sfod.registry import enabled
 
 UNADAPTED = "source"
 
@@ -54,13 +55,17 @@ class Benchmark:
         runtime.start(self.cfg)
         weights = read_weights(self.cfg.MODEL.WEIGHTS)
         self.trained = weights.trained
+        self.cfg.SFOD.PIXEL_RANGE = self.cfg.SFOD.PIXEL_RANGE or list(weights.pixel_range)
         self.classes = class_names(self.cfg, weights, self.cfg.DATASETS.TRAIN, required=True)
         test = open_labels(self.cfg, self.cfg.DATASETS.TEST[0], self.classes)
         self.metric = SCORERS[test.dataset.task].metrics[0]
 
     def config(self, method: str, *pairs: Any) -> CfgNode:
-        """The benchmark's config under a recipe."""
-        return training_config(self.config_file, [*self.overrides, "SFOD.RECIPE", method, *pairs])
+        """The benchmark's config under a recipe. Unless the benchmark sets `SFOD.GUARD`, only the
+        default method is guarded, so that every other one's result is its last model."""
+        overrides = [*self.overrides, "SFOD.RECIPE", method, *pairs]
+        guarded = "guarded" in enabled(training_config(self.config_file, overrides).SFOD.METHOD)
+        return training_config(self.config_file, overrides, defaults=["SFOD.GUARD", guarded])
 
     def run(self, method: str, seed: int, trial: int, sources: Sequence[str]) -> Run:
         """Train `method` after whatever it starts from. Trials after 0 draw another rate."""
@@ -79,6 +84,7 @@ class Benchmark:
         if cfg.SFOD.PREPARATION or not cfg.SFOD.DATA:
             start = self.run(cfg.SFOD.PREPARATION or UNADAPTED, seed, 0, sources)
         cfg.MODEL.WEIGHTS = start.models[-1]
+        cfg.SFOD.PIXEL_RANGE = self.cfg.SFOD.PIXEL_RANGE
         cfg.SFOD.KEEP_PERIOD = -(-cfg.SOLVER.MAX_ITER // self.checkpoints)
         if trial:
             cfg.SOLVER.BASE_LR *= 10 ** float(
@@ -100,14 +106,14 @@ class Benchmark:
         fit(cfg, read_weights(cfg.MODEL.WEIGHTS), self.classes, domains, resume=True)
         return time.perf_counter() - started
 
-    def score(self, model: str, dataset: str) -> float:
+    def score(self, model: str, dataset: str, split: str = "val") -> float:
         """A model's main figure on a labelled data set."""
 
         def figures() -> dict[str, Any]:
-            labels = open_labels(self.cfg, dataset, self.classes)
+            labels = open_labels(self.cfg, dataset, self.classes, split)
             return score(self.cfg, load_model(self.cfg, read_weights(model)), labels, "Scoring")
 
-        found = self.remembered([model], dataset, figures)
+        found = self.remembered([model], f"{dataset} {split}", figures)
         self.metric = "h_score" if "h_score" in found else self.metric
         return found[self.metric]
 

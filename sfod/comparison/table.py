@@ -10,6 +10,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from sfod.comparison.rules import RULES
+from sfod.errors import printable
 from sfod.files import write_text
 from sfod.report.results import FORMAT_VERSION, Rows
 
@@ -50,7 +51,7 @@ def write(folder: Path, comparison: Mapping[str, Any]) -> None:
     """Write comparison.json, .md and .png."""
 
     def text(cell: str) -> str:
-        return re.sub(r"([\\`*|<>\[\]&$~]|\b_|_\b)", r"\\\1", " ".join(cell.split()))
+        return re.sub(r"([\\`*|<>\[\]&$~]|\b_|_\b)", r"\\\1", printable(" ".join(cell.split())))
 
     header, *body = (f"| {' | '.join(map(text, row))} |" for row in table(comparison))
     rules = dict.fromkeys(row["rule"] for row in comparison["rows"])

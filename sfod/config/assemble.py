@@ -12,46 +12,114 @@ import torch
 from detectron2.config import CfgNode, get_cfg
 from detectron2.modeling import META_ARCH_REGISTRY
 
+from sfod.config import checks
 from sfod.config.defaults import add_sfod_config
-from sfod.config.files import Layer, read_layers, read_recipe, recipe_names
-from sfod.config.merge import lookup, merge, parse_pairs
+from sfod.config.files import Layer, read_layers, read_recipe, recipe_files, recipe_names
+from sfod.config.merge import given_keys, lookup, merge, parse_pairs
 from sfod.config.rescale import rescale
 from sfod.errors import SfodError, nearest
 from sfod.registry import ADAPTERS, METHODS, enabled
 
 logger = logging.getLogger(__name__)
 
+# What a user's own config says about the model. The rest of it belongs to the source run.
+_MODEL_KEYS = (
+    "MODEL",
+    "INPUT",
+    "TEST.DETECTIONS_PER_IMAGE",
+    "SFOD.DETECTOR",
+    "SFOD.CLASSES",
+    "SFOD.CLASS_MAP",
+    "SFOD.IMPORTS",
+    "SFOD.BACKBONES",
+    "SFOD.DATASETS",
+    "SFOD.CLASSIFIER",
+    "SFOD.PIXEL_RANGE",
+)
 
-def training_config(path: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
-    """A whole experiment: the recipe that the file names, then the file, then the overrides."""
-    return _assemble([], read_layers(Path(path)), parse_pairs(overrides))
+
+def training_config(
+    path: str | Path,
+    overrides: Sequence[Any] = (),
+    trained: bool = False,
+    defaults: Sequence[Any] = (),
+) -> CfgNode:
+    """A whole experiment: the recipe that the file names, then the file, then the overrides.
+
+    Args:
+        trained: whether it starts from a trained model, which some recipes treat more gently.
+        defaults: `KEY VALUE` pairs that lie beneath all of those.
+    """
+    typed = parse_pairs(overrides)
+    cfg = _assemble(parse_pairs(defaults), read_layers(Path(path)), typed, trained)
+    _keep_low_scores(cfg, typed, keep_lower=True)
+    return cfg
 
 
 def adaptation_config(
-    path: str | Path, method: str, overrides: Sequence[Any] = ()
+    path: str | Path, method: str, overrides: Sequence[Any] = (), for_display: bool = False
 ) -> tuple[CfgNode, list[str]]:
     """The model and input of a user's own config, then the recipe `method`, then the overrides.
 
     The file's solver and data belong to the source run and are left out. The names of its
     training sets are returned beside the config, for the class names that they may give.
+
+    Args:
+        for_display: keep the file's score threshold, which otherwise must not hide any detection.
     """
-    kept = ("MODEL", "INPUT", "TEST.DETECTIONS_PER_IMAGE")
-    own = ("DETECTOR", "CLASSES", "CLASS_MAP", "IMPORTS", "BACKBONES", "DATASETS", "CLASSIFIER")
-    layers = read_layers(Path(path))
-    source = _defaults()
+    layers, source = read_layers(Path(path)), _defaults()
     for layer in layers:
+        checks.check_foreign_keys(layer, source, _MODEL_KEYS)
         if (names := lookup(layer, "DATASETS.TRAIN")) is not None:
             merge(source, {"DATASETS": {"TRAIN": names}})
     model = [
         parse_pairs([key, value])[0]
         for layer in layers
-        for key in (*kept, *(f"SFOD.{name}" for name in own))
+        for key in _MODEL_KEYS
         if (value := lookup(layer, key)) is not None
     ]
     # The file's device is where the source was trained.
-    model.append({"MODEL": {"DEVICE": _default_device()}})
-    cfg = _assemble(model, [], parse_pairs(["SFOD.RECIPE", method, *overrides]))
+    model.append({"MODEL": {"DEVICE": default_device()}})
+    typed = parse_pairs(["SFOD.RECIPE", method, *overrides])
+    cfg = _assemble(model, [], typed, trained=True)
+    if not for_display:
+        _keep_low_scores(cfg, typed, keep_lower=False)
     return cfg, list(source.DATASETS.TRAIN)
+
+
+def data_config(overrides: Sequence[Any], more: Sequence[str] = ()) -> CfgNode:
+    """For a command without a model. It takes the keys on reading data, and those in `more`."""
+    typed = parse_pairs(overrides)
+    cfg = _assemble([], [], typed, trained=False)
+    keys = ["SFOD.CLASSES", "SFOD.CLASS_MAP", "SFOD.DATASETS", "SFOD.IMPORTS", *more]
+    checks.allow_only(typed, keys, "this command takes no model")
+    return cfg
+
+
+def _keep_low_scores(cfg: CfgNode, overrides: list[Layer], keep_lower: bool) -> None:
+    """Replace a file's score threshold, which is often set high for drawing, by the usual one."""
+    for key in checks.SCORE_THRESHOLDS:
+        value = lookup(cfg, key)
+        if key not in given_keys(overrides):
+            usual = min(value, checks.MIN_SCORE) if keep_lower else checks.MIN_SCORE
+            merge(cfg, parse_pairs([key, usual])[0])
+        elif value > checks.MIN_SCORE:
+            raise SfodError(
+                f"{key} {value} would cut detections that AP and pseudo-labels need. Above "
+                f"{checks.MIN_SCORE}, it is for `sfod predict` only."
+            )
+
+
+def shipped_value(cfg: CfgNode, key: str) -> Any:
+    """What the shipped recipe that `cfg` runs or extends sets `key` to, if it does."""
+    name = cfg.SFOD.RECIPE
+    if name.endswith((".yaml", ".yml")):
+        extended = (lookup(layer, "SFOD.RECIPE") for layer in read_layers(Path(name)))
+        name = next(filter(None, extended), "")
+    elif name and name not in recipe_names():  # a method class runs over the default recipe
+        name = "default"
+    values = [lookup(layer, key) for layer in read_recipe(name, _task(cfg))]
+    return next((value for value in reversed(values) if value is not None), None)
 
 
 def recipe_component(cfg: CfgNode, recipe: str, slot: str) -> CfgNode:
@@ -69,19 +137,22 @@ def _task(cfg: CfgNode) -> str:
     return adapter.task
 
 
-def _default_device() -> str:
+def default_device() -> str:
+    """CUDA if there is a GPU, else the CPU."""
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def _defaults() -> CfgNode:
     cfg = get_cfg()
     add_sfod_config(cfg)
-    cfg.MODEL.DEVICE = _default_device()
+    cfg.MODEL.DEVICE = default_device()
     cfg.SEED = 0
     return cfg
 
 
-def _assemble(model: list[Layer], files: list[Layer], overrides: list[Layer]) -> CfgNode:
+def _assemble(
+    model: list[Layer], files: list[Layer], overrides: list[Layer], trained: bool
+) -> CfgNode:
     def lay(layers: list[Layer]) -> CfgNode:
         cfg = _defaults()
         for index, layer in enumerate([*model, *layers]):
@@ -90,21 +161,27 @@ def _assemble(model: list[Layer], files: list[Layer], overrides: list[Layer]) ->
                 cfg.SFOD.DETECTOR = cfg.MODEL.META_ARCHITECTURE
         return cfg
 
-    for name in lay([*files, *overrides]).SFOD.IMPORTS:
-        _import(name)
-    # The recipe goes underneath, but which one, and for which task, is said on top.
-    draft = lay([*files, *overrides])
-    name, task = draft.SFOD.RECIPE, _task(draft)
+    # The recipe goes underneath, but which one, and for which task, is said on top. The task may
+    # be that of an adapter which the recipe itself imports.
+    name = lay([*files, *overrides]).SFOD.RECIPE
+    own_recipe = recipe_files(name) if name.endswith((".yaml", ".yml")) else []
+    imports = [lookup(layer, "SFOD.IMPORTS") for layer in own_recipe]
+    from_recipe = [{"SFOD": {"IMPORTS": names}} for names in imports if names]
+    for layers in ([*files, *overrides], [*from_recipe, *files, *overrides]):
+        for module in lay(layers).SFOD.IMPORTS:
+            _import(module)
+    task = _task(lay([*files, *overrides]))
     if name in METHODS and name not in recipe_names():
         recipe = [*read_recipe("default", task), {"SFOD": {"METHOD": {name: {}}}}]
     else:
-        recipe = read_recipe(name, task)
+        recipe = read_recipe(name, task, trained)
     layers = [*recipe, *files, *overrides]
     cfg = lay(layers)
-    _check_architectures([*model, *layers])
-    for name in cfg.SFOD.IMPORTS:
-        _import(name)
-    _check_ranges(cfg)
+    _check_architecture([*model, *layers])
+    for module in cfg.SFOD.IMPORTS:
+        _import(module)
+    checks.check_values(cfg)
+    checks.check_supported(cfg, _defaults(), [*recipe, *files], overrides)
     rescale(cfg, [*([layer] for layer in [*recipe, *files]), overrides])
     learns = cfg.DATASETS.TRAIN or enabled(cfg.SFOD.LOSSES) or enabled(cfg.SFOD.LAYERS)
     if cfg.SFOD.NORM.BLEND > 0 and not learns:
@@ -113,16 +190,17 @@ def _assemble(model: list[Layer], files: list[Layer], overrides: list[Layer]) ->
     return cfg
 
 
-def _check_architectures(layers: list[Layer]) -> None:
-    """Each must be one of sfod's own, which have a default recipe, or have an adapter."""
+def _check_architecture(layers: list[Layer]) -> None:
+    """The last plain model that the layers name must have an adapter. sfod's own
+    meta-architectures, which have a default recipe, only wrap it."""
     own = [name for name, built in META_ARCH_REGISTRY if hasattr(built, "default_recipe")]
-    for layer in layers:
-        name = lookup(layer, "MODEL.META_ARCHITECTURE")
-        if name is not None and name not in (*own, *ADAPTERS):
-            raise SfodError(
-                f"sfod has no adapter for the META_ARCHITECTURE '{name}'. "
-                f"{nearest(name, [*ADAPTERS, *own])}"
-            )
+    named = [lookup(layer, "MODEL.META_ARCHITECTURE") for layer in layers]
+    plain = [name for name in named if name is not None and name not in own]
+    if plain and plain[-1] not in ADAPTERS:
+        raise SfodError(
+            f"sfod has no adapter for the META_ARCHITECTURE '{plain[-1]}'. "
+            f"{nearest(plain[-1], [*ADAPTERS, *own])}"
+        )
 
 
 def _import(name: str) -> None:
@@ -145,41 +223,3 @@ def _import(name: str) -> None:
             importlib.import_module(name)
         except ModuleNotFoundError as error:
             raise SfodError(f"SFOD.IMPORTS names {name}, which fails: {error}.") from error
-
-
-_RANGES = {
-    "SOLVER.IMS_PER_BATCH": (1, None),
-    "SOLVER.MAX_ITER": (0, None),
-    "SOLVER.BASE_LR": (0, None),
-    "SOLVER.CHECKPOINT_PERIOD": (1, None),
-    "SFOD.EMA": (0, 1),
-    "SFOD.EMA_PERIOD": (1, None),
-    "SFOD.NORM.BLEND": (0, 1),
-    "SFOD.SURVEY_IMAGES": (1, None),
-    "SFOD.ACCUMULATE": (1, None),
-    "SFOD.COMMITTEE_SIZE": (1, None),
-    "SFOD.ROIS": (0, None),
-    "SFOD.KEEP_PERIOD": (0, None),
-    "SFOD.ONLINE_STEPS": (0, None),
-}
-_CHOICES = {
-    "SFOD.SCOPE": ("all", "backbone", "norm", "none"),
-    "SFOD.DATA": ("", "source", "both"),
-    "SFOD.OPTIMIZER": ("sgd", "adamw"),
-    "SFOD.PRECISION": ("auto", "float32", "bfloat16"),
-    "SOLVER.LR_SCHEDULER_NAME": ("WarmupMultiStepLR", "WarmupCosineLR"),
-    "INPUT.FORMAT": ("RGB", "BGR"),
-    "INPUT.RANDOM_FLIP": ("horizontal", "vertical", "none"),
-}
-
-
-def _check_ranges(cfg: CfgNode) -> None:
-    for key, (low, high) in _RANGES.items():
-        value = lookup(cfg, key)
-        if not (value >= low and (high is None or value <= high)):
-            allowed = f"at least {low}" if high is None else f"between {low} and {high}"
-            raise SfodError(f"{key} must be {allowed}, not {value}.")
-    for key, choices in _CHOICES.items():
-        if lookup(cfg, key) not in choices:
-            allowed = " or ".join(choice or "empty" for choice in choices)
-            raise SfodError(f"{key} must be {allowed}, not '{lookup(cfg, key)}'.")

@@ -1,4 +1,4 @@
-"""sfod's config keys. Everything is off here; recipes switch things on."""
+"""sfod's config keys. Everything but the guard is off here; recipes switch things on."""
 
 from detectron2.config import CfgNode
 
@@ -19,6 +19,12 @@ def add_sfod_config(cfg: CfgNode) -> None:
     sfod.IMPORTS = []
     # Unlabelled target images: data set names or folders. DATASETS.TRAIN is always labelled.
     sfod.TARGET = []
+    # The values that become 0 and 255 in images of more than 8 bits: [black, white]. Empty: those
+    # that the checkpoint records, or else those measured on the data set.
+    sfod.PIXEL_RANGE = []
+    # A source-free run on a detector ships its best model by a label-free score, which may be the
+    # source model. False ships the last.
+    sfod.GUARD = True
     # What the method trains on, if it is not source-free: "source" alone, or "both".
     sfod.DATA = ""
     # The recipe that must have trained the source model, for a method that relies on one.

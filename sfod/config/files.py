@@ -1,7 +1,9 @@
 """Reading config files and recipes as plain data, without running any code from them."""
 
+import math
 import re
 from importlib.resources import files
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,28 @@ from sfod.errors import SfodError, nearest
 Layer = dict[str, Any]
 
 RECIPES = Path(str(files("sfod") / "recipes"))
+_MAX_FILES = 100  # that one config builds on
+_MAX_GROWTH = 100_000  # characters that aliases may add to a document
+
+
+def _expanded_size(node: yaml.Node, known: dict[int, float]) -> float:
+    """A node's size in characters with its aliases written out; infinite if it holds itself."""
+    if isinstance(node, yaml.ScalarNode):
+        return len(node.value) + 1
+    if id(node) not in known:
+        known[id(node)] = math.inf
+        children = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+        known[id(node)] = 1 + sum(_expanded_size(child, known) for child in children)
+    return known[id(node)]
 
 
 class _Loader(yaml.SafeLoader):
     """The safe loader, plus the two Python tags that detectron2's own files use."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        if _expanded_size(node, {}) > node.end_mark.index + _MAX_GROWTH:
+            raise yaml.YAMLError("its aliases expand to far more than any config holds")
+        return super().construct_document(node)
 
 
 def _anchor_sizes(loader: _Loader, node: yaml.SequenceNode) -> list[list[float]]:
@@ -35,29 +55,43 @@ _Loader.add_constructor(
 )
 
 
+def parse_yaml(text: str | bytes, origin: object) -> Any:
+    """A YAML document as plain data. `origin` names it in an error."""
+    try:
+        return yaml.load(text, Loader=_Loader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise SfodError(f"Cannot read {origin} as plain YAML: {error}") from error
+
+
 def read_yaml(path: Path) -> Layer:
     """One YAML file that holds a mapping."""
-    try:
-        content = yaml.load(path.read_bytes(), Loader=_Loader)
-    except yaml.YAMLError as error:
-        raise SfodError(f"Cannot read {path} as plain YAML: {error}") from error
+    content = parse_yaml(path.read_bytes(), path)
     if not isinstance(content, dict):
         raise SfodError(f"{path} must hold a YAML mapping of keys to values.")
     return content
 
 
-def read_layers(path: Path, chain: tuple[Path, ...] = ()) -> list[Layer]:
-    """A config file after the files that it builds on through `_BASE_`."""
+def read_layers(path: Path, parents: tuple[Path, ...] = ()) -> list[Layer]:
+    """A config file after the one or several files that it builds on through `_BASE_`."""
     if not path.is_file():
-        named = f", the _BASE_ of {chain[-1]}" if chain else ""
+        named = f", the _BASE_ of {parents[-1]}" if parents else ""
         raise SfodError(f"No config file at {path.absolute()}{named}.")
-    if path.resolve() in chain:
+    if path.resolve() in parents:
         raise SfodError(f"{path} is its own _BASE_.")
-    layer = read_yaml(path)
-    base = layer.pop("_BASE_", None)
-    if base is None:
-        return [layer]
-    return [*read_layers(path.parent / Path(base).expanduser(), (*chain, path.resolve())), layer]
+    if path.suffix == ".py" or re.search(rb"^[^#\n]*\b_target_\W?:", path.read_bytes(), re.M):
+        raise SfodError(
+            f"{path} is a LazyConfig, which sfod cannot read. It takes detectron2's YAML configs, "
+            f"with keys such as MODEL.META_ARCHITECTURE."
+        )
+    layer, layers = read_yaml(path), []
+    bases = layer.pop("_BASE_", None) or []
+    for base in bases if isinstance(bases, list) else [bases]:
+        layers += read_layers(
+            path.parent / Path(str(base)).expanduser(), (*parents, path.resolve())
+        )
+        if len(layers) > _MAX_FILES:
+            raise SfodError(f"{path} builds on more than {_MAX_FILES} files through _BASE_.")
+    return [*layers, layer]
 
 
 def recipe_names() -> list[str]:
@@ -65,8 +99,8 @@ def recipe_names() -> list[str]:
     return sorted(path.stem for path in RECIPES.glob("[!_]*.yaml"))
 
 
-def read_recipe(name: str, task: str) -> list[Layer]:
-    """A recipe, by name or file, with its `TASKS` section for `task` laid over each file."""
+def recipe_files(name: str) -> list[Layer]:
+    """A recipe, by name or file, after the files and the shipped recipe that it builds on."""
     if not name:
         return []
     if name.endswith((".yaml", ".yml")):
@@ -77,14 +111,25 @@ def read_recipe(name: str, task: str) -> list[Layer]:
         raise SfodError(f"Unknown method '{name}'. {nearest(name, recipe_names())}")
     layers = []
     for layer in read_layers(path):
-        if under := (layer.get("SFOD") or {}).pop("RECIPE", None):  # a recipe that extends one
+        if under := (layer.get("SFOD") or {}).pop("RECIPE", None):
             if under not in recipe_names():
                 raise SfodError(f"{path} cannot extend '{under}'. {nearest(under, recipe_names())}")
-            layers += read_recipe(under, task)
+            layers += recipe_files(under)
+        layers.append(layer)
+    return layers
+
+
+def read_recipe(name: str, task: str, trained: bool = False) -> list[Layer]:
+    """`recipe_files`, each followed by its `TASKS` section for `task`. If the run starts from a
+    `trained` model, the `FINE_TUNING` section within that follows too."""
+    layers = []
+    for layer in recipe_files(name):
         tasks = layer.pop("TASKS", {task: {}})
         if task not in tasks:
             raise SfodError(f"The method '{name}' is for {' and '.join(tasks)}, not {task}.")
-        layers += [layer, tasks[task] or {}]
+        section = dict(tasks[task] or {})
+        fine_tuning = section.pop("FINE_TUNING", {})
+        layers += [layer, section, fine_tuning if trained else {}]
     return layers
 
 

@@ -1,20 +1,26 @@
 """Laying files and command-line pairs over a config, with errors that name the key."""
 
 import ast
-import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import yaml
 from detectron2.config import CfgNode
 
-from sfod.config.files import Layer
+from sfod.config.files import Layer, parse_yaml
 from sfod.errors import SfodError, nearest
-
-logger = logging.getLogger(__name__)
 
 # Naming a component in one of these replaces the one that was there.
 _SINGLE = ("SFOD.LABELER", "SFOD.METHOD", "SFOD.IMAGE_DISCRIMINATOR", "SFOD.INSTANCE_DISCRIMINATOR")
+
+
+def given_keys(layers: Sequence[Layer]) -> list[str]:
+    """The dotted keys that `layers` set, also within a value such as "{ENABLED: true}"."""
+
+    def decoded(value: Any) -> Any:
+        inner = _decode(value) if isinstance(value, str) and value.startswith("{") else value
+        return {k: decoded(v) for k, v in inner.items()} if isinstance(inner, dict) else inner
+
+    return list(dict.fromkeys(key for layer in layers for key in flatten(decoded(layer))))
 
 
 def parse_pairs(pairs: Sequence[Any]) -> list[Layer]:
@@ -36,17 +42,27 @@ def lookup(layer: Any, key: str) -> Any:
     return layer
 
 
+def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested mappings as dotted keys. An empty mapping is a value."""
+    flat = {}
+    for key, value in node.items():
+        if isinstance(value, Mapping) and value:
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
 def merge(node: CfgNode, layer: Layer, strict: bool = True, prefix: str = "") -> None:
-    """Lay `layer` over `node`. Unless `strict`, keys that `node` lacks are logged and skipped."""
+    """Lay `layer` over `node`. Unless `strict`, keys that `node` lacks are skipped."""
     for key, value in layer.items():
         name = f"{prefix}{key}"
         if key not in node:
             if strict:
                 known = [prefix + other for other in node]
                 raise SfodError(f"Unknown config key {name}. {nearest(name, known)}")
-            logger.info("Skipping %s, which this version of detectron2 does not have.", name)
         elif not isinstance(node[key], CfgNode):
-            node[key] = _convert(value, node[key], name)
+            node[key] = convert(value, node[key], name)
         elif not isinstance(value := _decode(value), dict):
             raise SfodError(f"{name} holds a mapping such as {{name: {{}}}}, not {value!r}.")
         elif name == "SFOD.CLASS_MAP":
@@ -101,14 +117,11 @@ def _decode(value: Any) -> Any:
     except (ValueError, SyntaxError):
         pass
     if value in ("null", "true", "false") or value.startswith(("{", "[")):
-        try:
-            return yaml.safe_load(value)
-        except yaml.YAMLError as error:
-            raise SfodError(f"Cannot read the value {value!r}: {error}") from error
+        return parse_yaml(value, f"the value {value[:80]!r}")
     return value
 
 
-def _convert(value: Any, old: Any, key: str) -> Any:
+def convert(value: Any, old: Any, key: str) -> Any:
     """`value` as the type of the `old` one."""
     if isinstance(old, str) and value is not None and not isinstance(value, list | dict):
         return "" if value in ("''", '""') else str(value)

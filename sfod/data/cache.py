@@ -15,7 +15,7 @@ from sfod.files import atomic_write
 
 logger = logging.getLogger(__name__)
 
-_LAYOUT = 1  # raise it when a cached reader's output changes
+_LAYOUT = 2  # raise it when a cached reader's output changes
 
 
 def cached(key: str, sources: Iterable[Path], read: Callable[[], list[Frame]]) -> list[Frame]:
@@ -48,6 +48,7 @@ def _save(path: Path, frames: list[Frame]) -> None:
             ends=np.cumsum([len(frame.names) for frame in frames], dtype=int),
             boxes=np.concatenate([np.zeros((0, 4)), *(frame.boxes for frame in frames)]),
             kinds=np.concatenate([np.zeros(0, np.int8), *(frame.kinds for frame in frames)]),
+            sizes=np.array([frame.size or (0, 0) for frame in frames], int),
             codes=np.array(codes, np.int32),
             vocabulary=np.array(list(vocabulary), str),
         )
@@ -58,7 +59,9 @@ def _load(path: Path) -> list[Frame]:
         boxes, kinds, ends = stored["boxes"], stored["kinds"], stored["ends"].tolist()
         vocabulary = np.array([sys.intern(n) for n in stored["vocabulary"].tolist()], object)
         names = vocabulary[stored["codes"]].tolist()
+        files = stored["files"].tolist()
+        sizes = [tuple(size) if any(size) else None for size in stored["sizes"].tolist()]
         return [
-            Frame(file_name, boxes[start:end], names[start:end], kinds[start:end])
-            for file_name, start, end in zip(stored["files"].tolist(), [0, *ends], ends)
+            Frame(file, boxes[start:end], names[start:end], kinds[start:end], size=size)
+            for file, size, start, end in zip(files, sizes, [0, *ends], ends)
         ]

@@ -23,6 +23,7 @@ from sfod.data.readers.kitti import Kitti
 from sfod.data.readers.voc import Voc
 from sfod.data.readers.yolo import Yolo, find_names
 from sfod.errors import SfodError, nearest, some
+from sfod.files import json_layout
 from sfod.registry import DATASETS
 
 _SHARE = re.compile(r"(.+)\[(?:(\d+)%)?:(?:(\d+)%)?]")
@@ -34,7 +35,10 @@ def data_root() -> Path:
 
 
 def open_dataset(
-    name: str, task: str = "detection", arguments: Mapping[str, Any] | None = None
+    name: str,
+    task: str = "detection",
+    arguments: Mapping[str, Any] | None = None,
+    split: str = "val",
 ) -> Dataset:
     """A data set registered with sfod or detectron2, or at a path, perhaps under the data root.
 
@@ -42,9 +46,11 @@ def open_dataset(
 
     Args:
         arguments: data set name -> its arguments, as in `SFOD.DATASETS`.
+        split: which part to read of a path that holds several, as data.yaml and BDD100K's root
+            do: "train", "val", or "unlabelled" for the training images if there are any.
     """
     if share := _SHARE.fullmatch(name):
-        whole = open_dataset(share[1], task, arguments)
+        whole = open_dataset(share[1], task, arguments, split)
         part: Any = copy.copy(whole)
         part.files = lambda: [file for file in whole.files() if _within(share, file)]
         part.frames = lambda: [f for f in whole.frames() if _within(share, f.file_name)]
@@ -58,7 +64,7 @@ def open_dataset(
     path = find_path(name)
     if task != "detection":
         return ClassFolders(path) if task == "classification" else MaskFolders(path)
-    return _open_file(path) if path.is_file() else _open_folder(path)
+    return _open_file(path, split) if path.is_file() else _open_folder(path, split)
 
 
 def _within(share: re.Match[str], file: str) -> bool:
@@ -84,7 +90,7 @@ def target_files(name: str, arguments: Mapping[str, Any] | None = None) -> list[
             raise SfodError(f"No image falls into {name}.")
         return files
     if name in DATASETS or name in DatasetCatalog or find_path(name).is_file():
-        return open_dataset(name, arguments=arguments).files()
+        return open_dataset(name, arguments=arguments, split="unlabelled").files()
     return (
         MaskFolders(path).files()
         if _has_masks(path := find_path(name))
@@ -96,26 +102,23 @@ def _has_masks(path: Path) -> bool:
     return (path / "images").is_dir() and (path / "masks").is_dir()
 
 
-def _open_file(path: Path) -> Dataset:
+def _open_file(path: Path, split: str) -> Dataset:
     suffix = path.suffix.lower()
     if suffix in (".yaml", ".yml"):
-        return Yolo(path)
-    if suffix == ".txt" and path.parent.name == "Main":
-        return Voc(path.parents[2], path.stem)
+        return Yolo(path, split)
+    if suffix == ".txt" and (path.parent.name == "Main" or path.parent.parent.name == "ImageSets"):
+        return Voc(path.parents[2], path)
     if suffix != ".json":
         return ImageFolder(path)
-    with path.open(encoding="utf-8-sig", errors="ignore") as file:
-        if not file.read(4096).lstrip().startswith("["):
-            return Coco(path)
-    split = path.stem.split("_")[-1]
-    places = [base / "images" / "100k" / split for base in path.parents[:3]]
+    if json_layout(path, ("frames", "images", "annotations")) not in ("list", "frames"):
+        return Coco(path)
+    places = [base / "images" / "100k" / path.stem.split("_")[-1] for base in path.parents[:3]]
     return Scalabel(path, next(filter(Path.is_dir, [*places, path.parent / "images"]), path.parent))
 
 
-def _open_folder(path: Path) -> Dataset:
-    for split in ("val", "train"):
-        if (path / "images" / "100k" / split).is_dir():
-            return BDD100K(path, split)
+def _open_folder(path: Path, split: str) -> Dataset:
+    if parts := [name for name in ("val", "train") if (path / "images" / "100k" / name).is_dir()]:
+        return BDD100K(path, parts[0] if split == "val" else "train")
     if path.parent.name == "100k" and len(path.parents) > 2:
         return BDD100K(path.parents[2], path.name)
     if (path / "gtFine").is_dir():
@@ -131,11 +134,11 @@ def _open_folder(path: Path) -> Dataset:
     if list_files(path, [".xml"]):
         return Voc(path)
     if find_names(path):
-        return Yolo(path)
+        return Yolo(path, split)
     files = [f for f in list_files(path, [".json"]) if f.parent in (path, path / "annotations")]
     if len(files) > 1:
         raise SfodError(f"{path} holds several JSON files. Name one: {some(files)}.")
-    return _open_file(files[0]) if files else ImageFolder(path)
+    return _open_file(files[0], split) if files else ImageFolder(path)
 
 
 def detectron2_dicts(name: str) -> list[dict[str, Any]]:

@@ -55,6 +55,13 @@ def _spelled_like(name: str, mapping: Mapping[str, T]) -> list[T]:
     return [value for key, value in mapping.items() if _plain(key) == _plain(name)][:1]
 
 
+def own_classes(dataset: Dataset) -> list[str]:
+    """A data set's class names: those that it declares, or else those of its labels."""
+    if dataset.classes:
+        return list(dataset.classes)
+    return sorted({name for frame in dataset.frames() for name in frame.names})
+
+
 class Labels:
     """A data set's labels as indices into a model's `classes`.
 
@@ -105,11 +112,33 @@ class Labels:
                 return index, kind
         return None
 
+    def find(self, name: str) -> int | None:
+        """The model's class that a predicted class name stands for, if there is one."""
+        match = self._match(name)
+        return match[0] if match and match[1] == OBJECT else None
+
     @cached_property
     def scored(self) -> list[int]:
         """The model's classes that the data set's protocol scores."""
         unscored = {find_class(name, self.classes) for name in self.dataset.unscored}
         return [index for index in range(len(self.classes)) if index not in unscored]
+
+    def require_objects(self) -> None:
+        """Raise if no label counts, so that there is nothing to score or to learn."""
+        if self.dataset.task != "detection":
+            return
+        ignored = False
+        for frame in self.frames:
+            _, classes, kinds = self.boxes(frame)
+            if np.isin(classes[kinds == OBJECT], self.scored).any():
+                return
+            ignored = ignored or bool((kinds != OBJECT).any())
+        if ignored:
+            raise SfodError(
+                "Every box of the data set is a crowd, or is marked as difficult or ignored, so "
+                "none would count. In COCO JSON, an object needs `iscrowd: 0`."
+            )
+        raise SfodError("The data set has no box in any of the model's scored classes.")
 
     def boxes(self, frame: Frame) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Corners [n, 4], classes [n] and kinds [n]. Class -1 is a region ignored for all."""

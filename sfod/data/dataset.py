@@ -29,6 +29,7 @@ class Frame:
         kinds: [n] of OBJECT, CROWD or DIFFICULT.
         mask: for segmentation, the file that holds each pixel's class.
         image_id: the label file's own id, if it has one.
+        size: the height and width of the image that was labelled, if the label file states them.
     """
 
     file_name: str
@@ -37,15 +38,28 @@ class Frame:
     kinds: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int8))
     mask: str | None = None
     image_id: int | str | None = None
+    size: tuple[int, int] | None = None
 
     @classmethod
-    def of(cls, file_name: str | Path, boxes: Iterable[Box], image_id: Any = None) -> "Frame":
+    def of(
+        cls,
+        file_name: str | Path,
+        boxes: Iterable[Box],
+        image_id: Any = None,
+        size: tuple[int, int] | None = None,
+    ) -> "Frame":
         """A detection frame from (corners, class name, kind) triples."""
         corners, names, kinds = tuple(zip(*boxes)) or ((), (), ())
         array = np.array(corners, float).reshape(len(names), 4)
         if not np.isfinite(array).all() or (array[:, 2:] < array[:, :2]).any():
             raise SfodError(f"A box of {file_name} has a negative size or is not a number.")
-        return cls(str(file_name), array, names, np.array(kinds, np.int8), image_id=image_id)
+        return cls(str(file_name), array, names, np.array(kinds, np.int8), None, image_id, size)
+
+
+def stated_size(record: Mapping[str, Any]) -> tuple[int, int] | None:
+    """A label record's `height` and `width`. Tools that do not know them write 0, or nothing."""
+    height, width = (round(float(record.get(side) or 0)) for side in ("height", "width"))
+    return (height, width) if height > 0 and width > 0 else None
 
 
 class Dataset:
@@ -60,6 +74,7 @@ class Dataset:
         unscored: classes that the data set's protocol leaves out of the score.
         mask_values: for segmentation, pixel value -> class name. Empty: values index the model's
             classes.
+        clipped: whether the format keeps every box inside its image.
     """
 
     task: str = "detection"
@@ -68,6 +83,7 @@ class Dataset:
     fallbacks: ClassVar[Mapping[str, tuple[str, int]]] = {}
     unscored: Sequence[str] = ()
     mask_values: ClassVar[Mapping[int, str]] = {}
+    clipped: ClassVar[bool] = False
 
     def files(self) -> list[str]:
         """The image files."""
@@ -99,7 +115,7 @@ class DictDataset(Dataset):
         if self.task == "classification":
             return Frame(str(record["file_name"]), names=(record["category"],))
         boxes = map(self._box, record.get("annotations", ()))
-        frame = Frame.of(record["file_name"], boxes, record.get("image_id"))
+        frame = Frame.of(record["file_name"], boxes, record.get("image_id"), stated_size(record))
         frame.mask = record.get("sem_seg_file_name")
         return frame
 

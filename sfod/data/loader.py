@@ -5,11 +5,11 @@ Decoding releases the GIL, so the workers are threads and share one copy of the 
 """
 
 import logging
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
-from itertools import accumulate, count, pairwise
+from itertools import accumulate, count, islice, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,14 +21,20 @@ from detectron2.utils import comm
 
 from sfod.data.classes import Labels
 from sfod.data.dataset import OBJECT
-from sfod.data.images import UnreadableImage, read_image, resize
+from sfod.data.images import UnreadableImage, pixel_range_of, read_image, resize, to_model_channels
 from sfod.errors import SfodError
+from sfod.progress import track
 
 logger = logging.getLogger(__name__)
 
 Input = dict[str, Any]
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+def image_format(cfg: CfgNode) -> str:
+    """The channels that the model takes: "RGB", "BGR", or "L" if it has only one."""
+    return "L" if len(cfg.MODEL.PIXEL_MEAN) == 1 else cfg.INPUT.FORMAT
 
 
 class Loader:
@@ -38,10 +44,12 @@ class Loader:
         skipped: unreadable files that training has passed over.
         groups: indices into `files`. Each training batch takes equally many from each group.
         rank, world: this process's place among those that share the images.
+        pixel_range: the values that become 0 and 255 in images of more than 8 bits.
     """
 
     def __init__(self, cfg: CfgNode, files: Sequence[str], stream: int = 0) -> None:
-        self.files, self.input = files, cfg.INPUT
+        self.files, self.input, self.image_format = files, cfg.INPUT, image_format(cfg)
+        self.pixel_range = pixel_range_of(files, cfg.SFOD.PIXEL_RANGE)
         self.seed = (max(cfg.SEED, 0), stream)
         self.workers = max(cfg.DATALOADER.NUM_WORKERS, 1)
         self.skipped: set[str] = set()
@@ -54,7 +62,7 @@ class Loader:
 
     def load(self, index: int, random: np.random.Generator | None = None) -> Input:
         """One input: as at test time, or with `random` at a training size and perhaps flipped."""
-        image = read_image(self.files[index])
+        image = read_image(self.files[index], self.pixel_range)
         height, width = image.shape[1:]
         short, longest, flips = self.input.MIN_SIZE_TEST, self.input.MAX_SIZE_TEST, []
         if random is not None:
@@ -65,13 +73,13 @@ class Loader:
                 flips = [-1 if self.input.RANDOM_FLIP == "horizontal" else -2]
         scale = min(short / min(height, width), longest / max(height, width)) if short else 1
         image = resize(image, (max(int(height * scale + 0.5), 1), max(int(width * scale + 0.5), 1)))
-        reversed_axes = [*flips, 0] if self.input.FORMAT == "BGR" else flips
+        image = to_model_channels(image, self.image_format)
         record = {
             "file_name": self.files[index],
             "index": index,
             "height": height,
             "width": width,
-            "image": image.flip(reversed_axes) if reversed_axes else image,
+            "image": image.flip(flips) if flips else image,
         }
         return self._label(record, flips)
 
@@ -88,12 +96,21 @@ class Loader:
             logger.log(logging.WARNING if len(self.skipped) <= 3 else logging.INFO, "%s", error)
             return None
 
-    def _load_or_next(self, index: int, seed: Sequence[int] | None = None) -> Input:
-        """`load`, with the next readable image standing in for one that is not."""
-        for offset in range(len(self)):
-            if record := self._load_or_skip((index + offset) % len(self), seed):
+    def _load_or_next(
+        self, index: int, seed: Sequence[int] | None = None, group: Sequence[int] = ()
+    ) -> Input:
+        """`load`, with the next readable image of `group`, by default of all, standing in for one
+        that is not."""
+        if record := self._load_or_skip(index, seed):
+            return record
+        group = group or range(len(self))
+        start = group.index(index)
+        for offset in range(1, len(group)):
+            if record := self._load_or_skip(group[(start + offset) % len(group)], seed):
                 return record
-        raise SfodError(f"None of the {len(self)} images can be read, such as {self.files[0]}.")
+        raise SfodError(
+            f"None of the {len(group)} images can be read, such as {self.files[index]}."
+        )
 
     def training(self, batch_size: int, start: int = 0) -> Iterator[list[Input]]:
         """This process's share of each step's images, from step `start` on, without end."""
@@ -105,7 +122,7 @@ class Loader:
             group = self.groups[which]
             epoch, offset = divmod(turn * self.world * self._parts + place, len(group))
             index = group[_shuffled(len(group), (*self.seed, epoch, which))[offset]]
-            return self._load_or_next(index, (*self.seed, epoch, offset, 1 + which))
+            return self._load_or_next(index, (*self.seed, epoch, offset, 1 + which), group)
 
         positions = count(start * batch_size + self.rank, self.world)
         return _batched(self._ahead(load, positions, batch_size), batch_size // self.world)
@@ -124,6 +141,25 @@ class Loader:
         """This process's share of the images, at test size, without those that cannot be read."""
         records = self._ahead(self._load_or_skip, indices[self.rank :: self.world], batch_size)
         return _batched(filter(None, records), batch_size)
+
+    def map(
+        self,
+        function: Callable[[list[Input]], Iterable[R]],
+        indices: Sequence[int],
+        batch_size: int,
+        purpose: str,
+    ) -> Iterator[dict[int, R]]:
+        """`function`'s result for each readable image, by index and in order, a few at a time.
+
+        The processes share the work, and each of them gets every result.
+        """
+        records = self._ahead(self._load_or_skip, indices[self.rank :: self.world], batch_size)
+        size = batch_size * self.world
+        for start in track(range(0, len(indices), size), purpose):
+            batch = list(filter(None, islice(records, batch_size)))
+            own = dict(zip([x["index"] for x in batch], function(batch))) if batch else {}
+            found = ChainMap(*comm.all_gather(own))
+            yield {index: found[index] for index in indices[start : start + size] if index in found}
 
     def at_random(self, indices: Sequence[int], batch_size: int) -> Iterator[list[Input]]:
         """The images at test size, in a fixed random order. An unreadable image is an error."""
@@ -192,10 +228,11 @@ class PseudoLabeledLoader(Loader):
     """The `draws` from a target's images, each with its `labels` as `detections`."""
 
     def __init__(
-        self, cfg: CfgNode, target: Loader, labels: Mapping[int, Instances], draws: Sequence[int]
+        self, target: Loader, labels: Mapping[int, Instances], draws: Sequence[int]
     ) -> None:
-        super().__init__(cfg, [target.files[index] for index in draws])
-        self.labels, self.skipped = [labels[index] for index in draws], target.skipped
+        vars(self).update(vars(target))  # its settings, its pixel range and its skipped files
+        self.files = [target.files[index] for index in draws]
+        self.labels, self.groups = [labels[index] for index in draws], [range(len(draws))]
 
     def _label(self, record: Input, flips: list[int]) -> Input:
         size = tuple(record["image"].shape[1:])

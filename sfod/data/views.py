@@ -11,7 +11,7 @@ from sfod.data.images import resize
 from sfod.registry import VIEWS
 
 Crop = tuple[int, int, int, int]  # x1, y1, x2, y2
-SURE = 0.5  # the score of a confident box
+CONFIDENT_SCORE = 0.5
 
 
 class View(nn.Module):
@@ -153,7 +153,7 @@ class Focus(View):
         spans, centres = [], []
         for found in detections:
             rows, weights = found.pred_boxes.tensor[:, 1::2] / found.image_size[0], found.scores**2
-            sure = rows[found.scores >= SURE]
+            sure = rows[found.scores >= CONFIDENT_SCORE]
             spans.append(1.2 * float(sure.max() - sure.min()) if len(sure) else 0.0)
             centres.append(
                 float(weights @ rows.mean(dim=1) / weights.sum()) if len(rows) else uniform(0, 1)

@@ -5,6 +5,8 @@ from itertools import count
 from pathlib import Path
 
 from sfod.api import train
+from sfod.config.checks import TRAINING_KEYS, within
+from sfod.config.merge import parse_pairs
 from sfod.demo.scenes import write_cityscapes
 from sfod.engine.run import MODEL_FILE
 from sfod.errors import SfodError
@@ -26,6 +28,7 @@ def demo(
     Args:
         frames: how many to generate for training and for scoring.
     """
+    parse_pairs(overrides)  # fails now if they are not pairs
     unused = (Path("output", "demo" if n == 1 else f"demo{n}") for n in count(1))
     folder = Path(output) if output else next(path for path in unused if not path.exists())
     if any((folder / part).exists() for part in ("data", "source", "adabn", "adapted")):
@@ -46,7 +49,10 @@ def demo(
 
     def run(title: str, config: str, name: str, *settings: object) -> dict:
         console.print(f"\n{title}", style="bold blue")
-        pairs = [*common, "OUTPUT_DIR", folder / name, *settings, *overrides]
+        pairs = [*common, "OUTPUT_DIR", folder / name, *settings]
+        for key, value in zip(overrides[::2], overrides[1::2]):
+            if name != "adabn" or not within(key, TRAINING_KEYS):
+                pairs += [key, value]
         return train(CONFIGS / config, overrides=pairs)
 
     run("1/3 Training a source detector on clear scenes", "source.yaml", "source")
@@ -57,6 +63,8 @@ def demo(
         *source,
         "SFOD.RECIPE",
         "adabn",
+        "SFOD.GUARD",
+        False,
     )
     adapted = run(
         "3/3 Adapting to fog, without labels or source images", "adapt.yaml", "adapted", *source

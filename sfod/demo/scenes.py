@@ -13,7 +13,7 @@ _ROAD, _BUILDING, _VEGETATION, _SKY = 7, 11, 21, 23  # Cityscapes label ids
 Colour = tuple[float, float, float]
 
 
-class _Scene:
+class Scene:
     """A picture in BGR, with each pixel's Cityscapes instance id and its distance in metres."""
 
     def __init__(self, random: np.random.Generator) -> None:
@@ -53,7 +53,7 @@ class _Scene:
         return paint
 
 
-def _vehicle(scene: _Scene, paint: Callable[..., None], roof: float, windows: int) -> None:
+def _vehicle(scene: Scene, paint: Callable[..., None], roof: float, windows: int) -> None:
     body, glass = scene.colour(), scene.colour(25, 70)
     paint(body, roof, 0, 1 - roof, 0.5)
     paint(body, 0, 0.4, 1, 0.85)
@@ -64,13 +64,13 @@ def _vehicle(scene: _Scene, paint: Callable[..., None], roof: float, windows: in
         paint((15, 15, 15), x, 0.7, x + 0.2, 1, oval=True)
 
 
-def _truck(scene: _Scene, paint: Callable[..., None]) -> None:
+def _truck(scene: Scene, paint: Callable[..., None]) -> None:
     _vehicle(scene, paint, 0.1, 0)
     paint(scene.colour(), 0, 0, 0.7, 0.72)
     paint(scene.colour(25, 70), 0.75, 0.15, 0.9, 0.4)
 
 
-def _person(scene: _Scene, paint: Callable[..., None]) -> None:
+def _person(scene: Scene, paint: Callable[..., None]) -> None:
     legs = scene.colour(10, 110)
     paint(legs, 0.15, 0.55, 0.42, 1)
     paint(legs, 0.58, 0.55, 0.85, 1)
@@ -94,8 +94,9 @@ _THINGS: dict[int, tuple[float, float, Callable[..., None]]] = {
 }
 
 
-def _draw(random: np.random.Generator) -> _Scene:
-    scene = _Scene(random)
+def draw_street(random: np.random.Generator) -> Scene:
+    """Buildings and a road, with nothing on it."""
+    scene = Scene(random)
     for left in range(-20, WIDTH, 45):
         height = random.uniform(25, 70)
         paint = scene.brush(
@@ -106,11 +107,18 @@ def _draw(random: np.random.Generator) -> _Scene:
             paint(scene.colour(40, 90), x, y, x + 0.15, y + 0.12)
     for x, y in random.uniform((0, _HORIZON + 15), (WIDTH, HEIGHT), (6, 2)):
         scene.brush((x, y, (y - _HORIZON) / 3, 1), _ROAD)(scene.colour(190, 230), 0, 0, 1, 1)
+    return scene
 
+
+def add_objects(scene: Scene, only: int | None = None) -> Scene:
+    """Draw three to seven objects and trees into `scene`; `only` gives them all one label id."""
+    random = scene.random
     count = random.integers(3, 8)
     lanes = random.permutation(8)[:count] + random.uniform(0.3, 0.7, count)
     for number, (bottom, lane) in enumerate(zip(np.sort(random.uniform(98, 165, count)), lanes)):
-        label = int(random.choice([*_THINGS, _VEGETATION], p=[0.25, 0.27, 0.18, 0.18, 0.12]))
+        label = only or int(
+            random.choice([*_THINGS, _VEGETATION], p=[0.25, 0.27, 0.18, 0.18, 0.12])
+        )
         metres = _THINGS.get(label, (1.5, 2.6))
         width, height = (
             side * (bottom - _HORIZON) / 3.6 * random.uniform(0.9, 1.1) + 6 for side in metres[:2]
@@ -125,7 +133,8 @@ def _draw(random: np.random.Generator) -> _Scene:
     return scene
 
 
-def _photograph(pixels: np.ndarray, random: np.random.Generator) -> np.ndarray:
+def photograph(pixels: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """8-bit pixels, with a camera's blur and noise."""
     grain = 3 * random.standard_normal(pixels.shape, np.float32)
     return (cv2.GaussianBlur(pixels, (3, 3), 0.6) + grain).clip(0, 255).astype(np.uint8)
 
@@ -134,12 +143,12 @@ def write_cityscapes(root: Path, split: str, count: int, seed: int = 0, fog: flo
     """Write `count` frames under `root`: clear, foggy at the level `fog`, and their labels."""
     for index in range(count):
         random = np.random.default_rng((seed, index, *split.encode()))
-        scene = _draw(random)
+        scene = add_objects(draw_street(random))
         clear = np.exp(-fog * random.uniform(1.3, 1.7) * scene.depth)[..., None].astype(np.float32)
         foggy = scene.pixels * clear + float(random.uniform(185, 225)) * (1 - clear)
         pictures = {
-            ("leftImg8bit", "leftImg8bit"): _photograph(scene.pixels, random),
-            ("leftImg8bit_foggy", f"leftImg8bit_foggy_beta_{fog}"): _photograph(foggy, random),
+            ("leftImg8bit", "leftImg8bit"): photograph(scene.pixels, random),
+            ("leftImg8bit_foggy", f"leftImg8bit_foggy_beta_{fog}"): photograph(foggy, random),
             ("gtFine", "gtFine_instanceIds"): scene.ids,
             ("gtFine", "gtFine_labelIds"): np.where(
                 scene.ids < 1000, scene.ids, scene.ids // 1000

@@ -6,6 +6,7 @@ from detectron2.config import CfgNode
 from detectron2.data import MetadataCatalog
 
 from sfod.data.catalog import open_dataset
+from sfod.data.classes import own_classes
 from sfod.engine.weights import Weights
 from sfod.errors import SfodError, some
 from sfod.modeling.plain import adapter_for
@@ -22,8 +23,8 @@ def class_names(
         key = "stuff_classes" if adapter.task == "segmentation" else "thing_classes"
         registered = MetadataCatalog.get(trained_on[0]).get(key, ())
         if not registered and not weights.trained and cfg.DATASETS.TRAIN:  # any order will do
-            dataset = open_dataset(trained_on[0], adapter.task, cfg.SFOD.DATASETS)
-            registered = dataset.classes or sorted({n for f in dataset.frames() for n in f.names})
+            dataset = open_dataset(trained_on[0], adapter.task, cfg.SFOD.DATASETS, "train")
+            registered = own_classes(dataset)
         names = list(registered) if len(registered) == count else []
     if names and (len(names) != count or len(set(names)) != count):
         raise SfodError(

@@ -9,7 +9,6 @@ from detectron2.config import CfgNode
 from detectron2.utils import comm
 
 from sfod.data.classes import Labels
-from sfod.data.dataset import require
 from sfod.data.loader import Input, Loader
 from sfod.evaluation import SCORERS
 from sfod.progress import track
@@ -37,12 +36,6 @@ def outputs(
             yield from zip(batch, predicted)
 
     return track(run(), purpose, len(share))
-
-
-def check_images(labels: Labels) -> None:
-    """Fail now, not after training, if a labelled image is missing."""
-    for frame in labels.frames:
-        require(frame.file_name, "an image that the labels name")
 
 
 def score(cfg: CfgNode, predictor: Predictor, labels: Labels, purpose: str) -> dict[str, Any]:

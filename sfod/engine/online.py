@@ -11,6 +11,8 @@ from detectron2.utils.events import EventStorage
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from sfod.config import adaptation_config
+from sfod.config.checks import MIN_SCORE, check_online
+from sfod.config.merge import parse_pairs
 from sfod.data.loader import Input
 from sfod.engine.updater import Updater
 from sfod.engine.weights import load_model, read_weights
@@ -33,6 +35,11 @@ class Online:
         cfg.merge_from_list(
             ["SOLVER.WARMUP_ITERS", 0, "SFOD.ACCUMULATE", 1, "SFOD.TARGET", ["stream"]]
         )
+        # Pseudo-labels need the low scores too, so a display threshold is applied afterwards.
+        head = cfg.MODEL.RETINANET if cfg.SFOD.DETECTOR == "RetinaNet" else cfg.MODEL.ROI_HEADS
+        self._threshold = head.SCORE_THRESH_TEST
+        cfg.defrost()
+        head.SCORE_THRESH_TEST = min(self._threshold, MIN_SCORE)
         self.batch_size, self.reset_every = cfg.SOLVER.IMS_PER_BATCH, reset_every
         self.model = Learner(cfg, load_model(cfg, read_weights(cfg.MODEL.WEIGHTS))).to(
             cfg.MODEL.DEVICE
@@ -62,7 +69,9 @@ class Online:
     ) -> "Online":
         """From a model's own config, as `sfod.adapt` takes it."""
         pairs = ["MODEL.WEIGHTS", str(weights), *overrides]
-        return cls(adaptation_config(config_file, method, pairs)[0], reset_every)
+        cfg, _ = adaptation_config(config_file, method, pairs, for_display=True)
+        check_online(cfg, parse_pairs(pairs))
+        return cls(cfg, reset_every)
 
     def reset(self) -> None:
         """Go back to the source model and a fresh optimiser."""
@@ -85,6 +94,9 @@ class Online:
         if not self._steps_first:
             self._step(inputs, self.steps)
         self.steps += 1
+        for output in predicted:
+            if (found := output.get("instances")) is not None:
+                output["instances"] = found[found.scores > self._threshold]
         return predicted
 
     def _step(self, inputs: list[Input], number: int) -> None:

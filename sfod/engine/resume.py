@@ -2,20 +2,24 @@
 
 import hashlib
 import logging
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
 
-from sfod.engine.weights import read_file
+from sfod.config.merge import flatten
+from sfod.engine.checkpoint_files import read_file
 from sfod.errors import SfodError
 from sfod.methods import Domains
 
 logger = logging.getLogger(__name__)
 
 RESUME_FILE = "resume.pth"
+_CHECKED_FILES = 500  # whose whole content must be unchanged
 
 # These may change between the parts of a run.
 _FREE = (
@@ -27,6 +31,7 @@ _FREE = (
     "DATASETS.TEST",
     "DATASETS.TRAIN",  # likewise
     "SFOD.TARGET",  # likewise
+    "TEST.EVAL_PERIOD",
     "SFOD.ACCUMULATE",
     "OUTPUT_DIR",
 )
@@ -35,25 +40,30 @@ _STRETCHED = ("SOLVER.BASE_LR", "SFOD.EMA")  # with SFOD.STRETCH, these follow S
 
 def describe(cfg: CfgNode, domains: Domains, start: Mapping[str, Any] | None) -> dict[str, str]:
     """What a resumed run must share with its first part: settings, images and first weights."""
-    described = _flatten(cfg)
+    described = {
+        key: str(list(value) if isinstance(value, tuple) else value)
+        for key, value in flatten(cfg).items()
+        if value is not None
+    }
     for name, loader in {"source images": domains.source, "target images": domains.target}.items():
         if loader is not None:
-            names = b"/".join(os.fsencode(os.path.basename(file)) for file in loader.files)
-            described[name] = f"{len(loader)} files named {hashlib.sha256(names).hexdigest()[:8]}"
+            described[name] = f"{len(loader)} files with the checksum {_checksum(loader.files)}"
     digest = hashlib.sha256()
     for tensor in (start or {}).values():
         digest.update(tensor.float().contiguous().numpy().tobytes())
     return described | {"starting weights": digest.hexdigest()[:8]}
 
 
-def _flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-    flat = {}
-    for key, value in node.items():
-        if isinstance(value, Mapping) and value:
-            flat.update(_flatten(value, f"{prefix}{key}."))
-        elif value is not None:
-            flat[f"{prefix}{key}"] = str(list(value) if isinstance(value, tuple) else value)
-    return flat
+def _checksum(files: Sequence[str]) -> str:
+    """Of every file's name and size, and of the content of evenly spaced ones."""
+    digest, stride = hashlib.sha256(), math.ceil(len(files) / _CHECKED_FILES)
+    for index, file in enumerate(files):
+        digest.update(os.fsencode(os.path.basename(file)))
+        with suppress(OSError):  # the loader reports unreadable files
+            digest.update(str(os.path.getsize(file)).encode())
+            if index % stride == 0:
+                digest.update(Path(file).read_bytes())
+    return digest.hexdigest()[:8]
 
 
 def read_state(path: Path, now: Mapping[str, str]) -> dict[str, Any]:
@@ -66,7 +76,7 @@ def read_state(path: Path, now: Mapping[str, str]) -> dict[str, Any]:
         if then.get(key) != now.get(key)
     }
     stretched = now["SFOD.STRETCH"] == "True" and "SOLVER.MAX_ITER" in changes
-    free = _FREE + _STRETCHED * stretched
+    free = _FREE + _STRETCHED if stretched else _FREE
     if barred := [text for key, text in changes.items() if key not in free]:
         advice = "Give the same settings, or start anew in another output folder."
         raise SfodError("\n".join([f"The run in {path.parent} differs:", *barred[:12], advice]))

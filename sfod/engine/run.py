@@ -1,24 +1,28 @@
 """A training run from its config to its exported model."""
 
+import copy
 import logging
 from collections import ChainMap
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.utils import comm
 
+from sfod.engine.output_folder import logging_to
 from sfod.engine.resume import RESUME_FILE, describe, read_state
-from sfod.engine.runtime import logging_to
 from sfod.engine.trainer import Trainer
 from sfod.engine.weights import Weights, export, load_model
 from sfod.errors import SfodError, some
 from sfod.files import write_text
-from sfod.methods import Domains, build_method
+from sfod.methods import Domains, Guard, build_method
+from sfod.methods.default.statistics import copy_state
 from sfod.modeling import Learner
+from sfod.modeling.plain import adapter_for
 from sfod.registry import ADAPTERS
 
 logger = logging.getLogger(__name__)
@@ -35,6 +39,7 @@ class Outcome:
     learner: Learner
     skipped_images: list[str]
     failed_steps: int
+    guard: Guard | None
 
 
 def check_output(cfg: CfgNode, resume: bool) -> None:
@@ -61,28 +66,52 @@ def build_learner(cfg: CfgNode, student: torch.nn.Module) -> Learner:
 
 
 def fit(
-    cfg: CfgNode, start: Weights, classes: list[str], domains: Domains, resume: bool
+    cfg: CfgNode,
+    start: Weights,
+    classes: list[str],
+    domains: Domains,
+    resume: bool,
+    evaluate: Callable[[Any], dict[str, float]] | None = None,
 ) -> Outcome:
-    """Train, or continue to, and write the plain model."""
+    """Train, or continue to, and write the plain model.
+
+    Args:
+        evaluate: scores a plain model every `TEST.EVAL_PERIOD` steps. The figures are only logged.
+    """
     folder = Path(cfg.OUTPUT_DIR)
     torch.manual_seed(max(cfg.SEED, 0))
-    learner = build_learner(cfg, load_model(cfg, start, trained=domains.source is None))
-    method = build_method(cfg, domains)
+    student = load_model(cfg, start, trained=domains.source is None)
+    method, guard = build_method(cfg, domains), None
+    guarded = cfg.SFOD.GUARD and method.wants_guard() and adapter_for(cfg).task == "detection"
+    source = copy.deepcopy(student) if guarded else None  # before the learner changes it
+    learner = build_learner(cfg, student)
+    if start.trained:
+        learner.hold_unsupervised_heads()
     method.check(learner)
+    if source is not None:
+        guard = Guard(source, learner, method)
 
-    def write(name: str, statistics: Mapping[str, torch.Tensor], selection: str) -> Weights:
-        state, layers = learner.plain_state(), learner.plain_layers()
-        weights = Weights(str(folder / name), state, classes, {}, statistics, selection, layers)
+    def current(name: str, selection: str) -> Weights:
+        return Weights(
+            str(folder / name),
+            learner.plain_state(),
+            classes,
+            source_statistics=start.source_statistics,
+            selection=selection,
+            layers=learner.plain_layers(),
+            pixel_range=domains.deployed.pixel_range,
+        )
+
+    def write(weights: Weights) -> None:
         if comm.is_main_process():
-            export(folder / name, cfg, weights)
-        return weights
+            export(cfg, weights)
 
     def keep(step: int) -> None:
-        write(f"model_{step:07}.pth", start.source_statistics, f"the model after step {step}")
+        write(current(f"model_{step:07}.pth", method.selection(learner, step)))
 
     # Processes may hold different data, and all of it describes the run.
     described = dict(ChainMap(*comm.all_gather(describe(cfg, domains, start.state))))
-    trainer = Trainer(cfg, learner, method, described, keep)
+    trainer = Trainer(cfg, learner, method, guard, described, keep, evaluate)
     resuming = resume and (folder / RESUME_FILE).exists()
     if resuming:
         trainer.restore(read_state(folder / RESUME_FILE, trainer.run))
@@ -97,10 +126,16 @@ def fit(
             write_text(folder / CONFIG_FILE, cfg.dump(sort_keys=False, allow_unicode=True))
         trainer.train()
         statistics = method.finish(learner) or start.source_statistics
-        weights = write(MODEL_FILE, statistics, method.selection(learner))
+        adapted = guard is None or guard.finish(trainer.step)
+        selection = guard.selection() if guard else method.selection(learner, trainer.step)
+        weights = replace(current(MODEL_FILE, selection), source_statistics=statistics)
+        if not adapted:
+            state = {key: value.contiguous() for key, value in copy_state(source).items()}
+            weights = replace(weights, state=state, layers=start.layers)
+        write(weights)
         skipped = sorted({file for files in comm.all_gather(domains.skipped) for file in files})
         if skipped:
             logger.warning("Skipped %d unreadable image(s): %s.", len(skipped), some(skipped))
         if trainer.failed_steps:
             logger.warning("Skipped %d step(s) that were not finite.", trainer.failed_steps)
-    return Outcome(weights, learner.eval(), skipped, trainer.failed_steps)
+    return Outcome(weights, learner.eval(), skipped, trainer.failed_steps, guard)

@@ -1,18 +1,14 @@
-"""The process around a run: devices, other processes, precision, memory and the log."""
+"""The process around a run: devices, other processes, precision and memory."""
 
 import ctypes
 import logging
 import os
 import platform
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from detectron2.config import CfgNode
-from detectron2.utils import comm
 from detectron2.utils.file_io import PathManager
 from iopath.common.file_io import g_pathmgr
 
@@ -38,8 +34,25 @@ def start(cfg: CfgNode) -> None:
         raise SfodError("MODEL.DEVICE is cuda, but PyTorch sees no GPU. Leave it out, or set cpu.")
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         if cuda:
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+            _take_own_gpu(device)
         dist.init_process_group("nccl" if cuda else "gloo")
+    elif cuda and device.index is not None:
+        if device.index >= torch.cuda.device_count():
+            raise SfodError(f"MODEL.DEVICE is {device}, but PyTorch sees {_gpus()}.")
+        torch.cuda.set_device(device)  # detectron2's own kernels run on the current device
+    torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
+
+
+def _gpus() -> str:
+    return f"{torch.cuda.device_count()} GPU(s)"
+
+
+def _take_own_gpu(device: torch.device) -> None:
+    if device.index is not None:
+        raise SfodError(f"Several processes cannot share {device}. Set MODEL.DEVICE cuda.")
+    if (processes := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > torch.cuda.device_count():
+        raise SfodError(f"--num-gpus is {processes}, but PyTorch sees {_gpus()}.")
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 
 
 def keep_freed_memory() -> None:
@@ -64,25 +77,3 @@ def autocast(cfg: CfgNode) -> torch.autocast:
     kind = torch.device(cfg.MODEL.DEVICE).type
     # A cast cached by a pass without gradient would cut the graph of a later one.
     return torch.autocast(kind, torch.bfloat16, enabled=uses_bfloat16(cfg), cache_enabled=False)
-
-
-@contextmanager
-def logging_to(folder: Path) -> Iterator[None]:
-    """Append sfod's detail to `log.txt` in a folder, which is made if need be."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        name = "log.txt" if comm.is_main_process() else f"log.rank{comm.get_rank()}.txt"
-        handler = logging.FileHandler(folder / name, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise SfodError(f"Cannot write to the output folder {folder}: {error.strerror}.") from error
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    logger = logging.getLogger("sfod")
-    level = logger.level
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
-        logger.removeHandler(handler)
-        handler.close()

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,13 @@ from detectron2.utils.events import EventStorage, JSONWriter, TensorboardXWriter
 from torch import Tensor
 
 from sfod.engine.alarms import Alarms
+from sfod.engine.checkpoint_files import read_file, save_file
 from sfod.engine.resume import RESUME_FILE
 from sfod.engine.updater import Updater
-from sfod.engine.weights import read_file, save_file
 from sfod.errors import SfodError, some
-from sfod.files import remove_partials
 from sfod.losses.distributed import all_sum
-from sfod.methods import Method
+from sfod.methods import Guard, Method
+from sfod.methods.base import evaluating
 from sfod.modeling import Learner
 from sfod.progress import track
 
@@ -44,6 +45,7 @@ class Trainer:
     Args:
         run: a description of the run, stored for a later resume to compare with.
         keep: exports the model after a step, every `SFOD.KEEP_PERIOD`.
+        evaluate: scores the model after a step, every `TEST.EVAL_PERIOD`.
 
     Attributes:
         failed_steps: how many steps were skipped for a loss or gradient that was not finite.
@@ -54,10 +56,12 @@ class Trainer:
         cfg: CfgNode,
         model: Learner,
         method: Method,
+        guard: Guard | None,
         run: Mapping[str, str],
         keep: Callable[[int], None],
+        evaluate: Callable[[Any], dict[str, float]] | None,
     ) -> None:
-        self.keep = keep
+        self.guard, self.keep, self.evaluate = guard, keep, evaluate
         self.cfg, self.model, self.method, self.run = cfg, model, method, run
         self.folder = Path(cfg.OUTPUT_DIR)
         self.updater = Updater(cfg, model, method)
@@ -67,11 +71,15 @@ class Trainer:
     def begin(self, source_statistics: Mapping[str, Tensor]) -> None:
         """Start a new run."""
         self.method.prepare(self.model, source_statistics)
+        if self.guard:
+            self.guard.prepare()
         self.save()
 
     def restore(self, state: dict[str, Any]) -> None:
         """Continue from a resume file's content."""
         self.updater.load_state_dict(state)
+        if self.guard:
+            self.guard.load_state_dict(state["guard"])
         self.step, self.failed_steps = state["step"], state["failed_steps"]
         for loader in self.method.domains.loaders:
             loader.skipped.update(set(state["skipped_images"]) & set(loader.files))
@@ -79,17 +87,23 @@ class Trainer:
     def save(self) -> None:
         """Replace the resume file."""
         if comm.is_main_process():
-            remove_partials(self.folder)
             progress = {"step": self.step, "failed_steps": self.failed_steps, "run": dict(self.run)}
             progress["skipped_images"] = self.method.domains.skipped
+            progress["guard"] = self.guard.state_dict() if self.guard else {}
             save_file(self.folder / RESUME_FILE, self.updater.state_dict() | progress)
         comm.synchronize()
 
     def train(self) -> None:
         """Step until `SOLVER.MAX_ITER`, rolling back at half the rate when training diverges."""
         with self._stopping_on_signals(), EventStorage(self.step) as storage:
-            if self.step == 0:
-                self._lay_groundwork()
+            if self.guard and self.step == 0:
+                self.guard.start()
+            if self.step >= self.cfg.SOLVER.MAX_ITER:
+                return
+            self._lay_groundwork()
+            if not all(group for loader in self.method.domains.loaders for group in loader.groups):
+                logger.warning("Not training: every image is a near-duplicate of a held-out one.")
+                return
             for _ in range(_ROLLBACKS):
                 if self._train_until_diverged(storage):
                     return
@@ -112,13 +126,14 @@ class Trainer:
 
     def _lay_groundwork(self) -> None:
         saved, unsaved = time.monotonic(), False
-        for _ in self.method.groundwork(self.model):
+        held_out = self.guard.groundwork() if self.guard else ()
+        for _ in chain(held_out, self.method.groundwork(self.model)):
             stop, unsaved = self._any(self._stop), True
             if stop or self._any(time.monotonic() - saved > _SAVE_SECONDS):
                 self.save()
                 saved, unsaved = time.monotonic(), False
             if stop:
-                raise Interrupted("Stopped before the first step. Continue with --resume.")
+                raise Interrupted("Stopped while preparing the images. Continue with --resume.")
         if unsaved:
             self.save()
 
@@ -152,7 +167,13 @@ class Trainer:
                     storage.put_scalars(**losses, time=time.perf_counter() - started)
                     storage.put_scalar("lr", rate, smoothing_hint=False)
                     alarms.watch(step, {name: x for name, (x, _) in storage.latest().items()})
-                if self.step % _LOG_PERIOD == 0 or last:
+                period = self.cfg.TEST.EVAL_PERIOD
+                scoring = period and (self.step % period == 0 or last)
+                if scoring and self.evaluate:
+                    with evaluating(self.model):
+                        figures = self.evaluate(self.model.exported)
+                    storage.put_scalars(**figures, smoothing_hint=False)
+                if self.step % _LOG_PERIOD == 0 or last or scoring:
                     logger.info(
                         "Step %d: %s",
                         self.step,
@@ -160,6 +181,8 @@ class Trainer:
                     )
                     for writer in writers:
                         writer.write()
+                if self.guard and self.guard.after_step(self.step):
+                    self.updater.restart(damping=0.25)
                 if (period := self.cfg.SFOD.KEEP_PERIOD) and self.step % period == 0 and not last:
                     self.keep(self.step)
                 stop = self._any(self._stop)

@@ -28,7 +28,10 @@ def rate_factor(solver: CfgNode, step: int) -> float:
     else:
         factor = solver.GAMMA ** bisect_right(sorted(solver.STEPS), step)
     warmup = min(solver.WARMUP_ITERS, solver.MAX_ITER // 2)
-    return factor * min((step + 1) / max(warmup, 1), 1)
+    if step >= warmup:
+        return factor
+    progress = (step + 1) / warmup if solver.WARMUP_METHOD == "linear" else 0
+    return factor * (solver.WARMUP_FACTOR + (1 - solver.WARMUP_FACTOR) * progress)
 
 
 class Updater:
@@ -79,6 +82,12 @@ class Updater:
         for optimizer, stored in zip(self.optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(stored)
         self.damping = state["damping"]
+
+    def restart(self, damping: float) -> None:
+        """Forget the optimisers' momentum, and multiply every learning rate by `damping`."""
+        self.damping *= damping
+        for optimizer in self.optimizers:
+            optimizer.state.clear()
 
     def __call__(
         self, batches: Sequence[list[Input]], step: int
@@ -133,7 +142,9 @@ class Updater:
             parameters = [p for group in optimizer.param_groups for p in group["params"]]
             gradients = [p.grad for p in parameters if p.grad is not None]
             norms.append(
-                torch.nn.utils.get_total_norm(gradients, foreach=True).to(self.model.device)
+                torch.nn.utils.get_total_norm(gradients, clip.NORM_TYPE, foreach=True).to(
+                    self.model.device
+                )
             )
             if clip.ENABLED and index == 0 and clip.CLIP_TYPE == "value":
                 torch.nn.utils.clip_grad_value_(parameters, clip.CLIP_VALUE)

@@ -1,6 +1,5 @@
-"""Reading model files without running code from them, and writing the plain export."""
+"""A plain model's weights: from other tools' checkpoints and sfod's, and back to a file."""
 
-import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,25 +13,13 @@ from detectron2.utils.file_io import PathManager
 from torch import Tensor
 
 from sfod.data.dataset import require
+from sfod.engine.checkpoint_files import FORMAT_VERSION, NO_CODE, read_file, save_file
 from sfod.errors import SfodError, some
-from sfod.files import atomic_write
 from sfod.modeling import TimmClassifier
 from sfod.modeling.layers import attach
 from sfod.modeling.plain import build_plain, load_strictly
 from sfod.modeling.pretrained import SCHEME, load_imagenet
 from sfod.registry import enabled
-
-FORMAT_VERSION = 1
-
-_ARRAY_PARTS = {
-    "numpy.ndarray",
-    "numpy.dtype",
-    "numpy._core.multiarray._reconstruct",
-    "numpy._core.multiarray.scalar",
-    "numpy._core.numeric._frombuffer",
-    "collections.OrderedDict",
-    "_codecs.encode",
-}
 
 
 @dataclass
@@ -41,6 +28,7 @@ class Weights:
 
     Attributes:
         layers: the arguments of the `SFOD.LAYERS` that the model carries, by name.
+        pixel_range: the values that became 0 and 255, if its images had more than 8 bits.
         backbone_only: detectron2's ImageNet files, whose keys are matched by their endings.
     """
 
@@ -52,42 +40,12 @@ class Weights:
     selection: str = "as given"
     layers: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     backbone_only: bool = False
+    pixel_range: Sequence[float] = ()
 
     @property
     def trained(self) -> bool:
         """Whether these are the weights of a whole model."""
         return self.state is not None and not self.backbone_only
-
-
-class _ArrayUnpickler(pickle.Unpickler):
-    """Builds arrays and plain containers, and refuses everything else."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        module = module.replace("numpy.core", "numpy._core")  # its name since NumPy 2
-        if f"{module}.{name}" not in _ARRAY_PARTS:
-            raise pickle.UnpicklingError(f"it holds {module}.{name}")
-        return super().find_class(module, name)
-
-
-def read_file(path: Path) -> Any:
-    """The tensors, arrays and plain values in a .pth or .pkl file."""
-    try:
-        if path.suffix == ".pkl":
-            with path.open("rb") as file:
-                return _ArrayUnpickler(file, encoding="latin1").load()
-        # Trainers leave NumPy numbers, such as a best score, beside the weights.
-        scalar = np.float32(0).__reduce__()[0]
-        numbers = [type(np.dtype(kind)) for kind in ("float32", "float64", "int32", "int64")]
-        allowed: list[Any] = [scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *numbers]
-        with torch.serialization.safe_globals(allowed):
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged pickle can raise nearly anything
-        lines = str(error).splitlines() or [type(error).__name__]
-        cause = next((line for line in lines if "GLOBAL" in line), lines[0]).split(". ")[0]
-        raise SfodError(
-            f"Cannot load {path}: {cause.strip()}.\nThe file is damaged, or holds more than "
-            f"weights; sfod does not run code from a checkpoint."
-        ) from error
 
 
 def read_weights(origin: str) -> Weights:
@@ -111,11 +69,12 @@ def read_weights(origin: str) -> Weights:
         raise SfodError(f"{path} holds a {type(content).__name__}, not named weights.")
     if content.get("format_version", 0) > FORMAT_VERSION:
         raise SfodError(f"{path} was written by a newer sfod. Upgrade sfod to read it.")
-    state = next(
-        (content[key] for key in ("ema", "model", "state_dict", "blobs") if content.get(key)),
-        content,
-    )
-    arrays = {k: v for k, v in state.items() if isinstance(v, Tensor | np.ndarray)}
+    parts = [content[key] for key in ("ema", "model", "state_dict", "blobs") if key in content]
+    arrays = next(filter(None, map(_arrays, [*parts, content])), None)
+    if arrays is None:
+        held = next((x.replaces for x in (*parts, content) if hasattr(x, "replaces")), None)
+        what = f"a pickled {held} in place of named weights" if held else "no named weights"
+        raise SfodError(f"{path} holds {what}. Save the model's state_dict(); {NO_CODE}")
     return Weights(
         origin,
         _unwrap(
@@ -127,11 +86,19 @@ def read_weights(origin: str) -> Weights:
         content.get("selection", "as given"),
         content.get("layers", {}),
         path.suffix == ".pkl" and content.get("matching_heuristics", "model" not in content),
+        content.get("pixel_range", ()),
     )
 
 
+def _arrays(state: Any) -> dict[str, Tensor | np.ndarray]:
+    items = state.items() if isinstance(state, dict) else ()
+    return {key: value for key, value in items if isinstance(value, Tensor | np.ndarray)}
+
+
 def _unwrap(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The plain model inside the wrappers of DDP, ALDI, Adaptive Teacher or sfod's resume files."""
+    """The plain model inside the wrappers of torch.compile, DDP, ALDI, Adaptive Teacher or sfod's
+    resume files."""
+    state = {key.replace("_orig_mod.", ""): value for key, value in state.items()}
     for prefix in ("module.", "model.", "modelTeacher.", "teacher.", "student.", "module."):
         inner = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
         state = inner or state
@@ -186,19 +153,10 @@ def _complete(model: Any, backbone: dict[str, Tensor]) -> dict[str, Tensor]:
     return {key: matched.get(key, value) for key, value in own.items()}
 
 
-def save_file(path: Path, content: Mapping[str, Any]) -> None:
-    """Write a .pth file whole or not at all."""
-    try:
-        with atomic_write(path) as file:
-            torch.save({"format_version": FORMAT_VERSION, **content}, file)
-    except (OSError, RuntimeError) as error:  # torch reports a full disk as either
-        raise SfodError(f"Cannot write {path}: {error}\nEarlier checkpoints are intact.") from error
-
-
-def export(path: Path, cfg: CfgNode, weights: Weights) -> None:
-    """Write a plain detectron2 checkpoint."""
+def export(cfg: CfgNode, weights: Weights) -> None:
+    """Write a plain detectron2 checkpoint at `weights.origin`."""
     save_file(
-        path,
+        Path(weights.origin),
         {
             "model": weights.state,
             "classes": list(weights.classes),
@@ -207,5 +165,6 @@ def export(path: Path, cfg: CfgNode, weights: Weights) -> None:
             "started_from": cfg.MODEL.WEIGHTS,
             "selection": weights.selection,
             "layers": dict(weights.layers),
+            "pixel_range": list(weights.pixel_range),
         },
     )

@@ -1,19 +1,27 @@
 """Detections in files: written as COCO JSON, read from that or from Scalabel JSON."""
 
+import logging
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sfod.data.classes import Labels, find_class
-from sfod.data.dataset import require
-from sfod.data.readers.bdd import entry_boxes
-from sfod.data.readers.common import reading
-from sfod.errors import SfodError
+from sfod.data.classes import Labels
+from sfod.data.dataset import Frame, require, stated_size
+from sfod.data.images import image_size
+from sfod.data.readers.bdd import entry_boxes, entry_file, stream_frames
+from sfod.data.readers.common import as_id, path_endings, reading
+from sfod.errors import SfodError, some
 from sfod.evaluation.detection import Detections, to_xywh
-from sfod.files import read_json
+from sfod.files import json_layout, stream_json
+
+logger = logging.getLogger(__name__)
+
+# An image's index among the data set's frames, corners, a class name and a score.
+_Entry = tuple[int, Sequence[float], str, float]
 
 
 def as_coco(
@@ -40,46 +48,79 @@ def as_coco(
     }
 
 
+class _FrameFinder:
+    """Finds the frame that a file of predictions means, by the longest end of its path."""
+
+    def __init__(self, path: Path, frames: Sequence[Frame]) -> None:
+        self.path, self.frames = path, frames
+        self._by_ending: dict[str, list[int]] = defaultdict(list)
+        for index, frame in enumerate(frames):
+            for ending in path_endings(frame.file_name):
+                self._by_ending[ending].append(index)
+        self._names: dict[int, str] = {}
+
+    def __call__(self, name: str, size: tuple[int, int] | None) -> int:
+        fitting = next(filter(None, map(self._by_ending.get, path_endings(name))), [])
+        if len(fitting) != 1:
+            raise SfodError(f"{self.path} names '{name}', which fits {len(fitting)} frames.")
+        (index,) = fitting
+        frame = self.frames[index]
+        if (other := self._names.setdefault(index, name)) != name:
+            raise SfodError(f"{self.path} names '{other}' and '{name}', which fit the same frame.")
+        own = frame.size
+        if size and own is None and Path(frame.file_name).exists():
+            own = image_size(frame.file_name)
+        if size and own and size != own:
+            raise SfodError(
+                f"{frame.file_name} is {own[1]}×{own[0]}, but the predictions in {self.path} are "
+                f"for {size[1]}×{size[0]}."
+            )
+        return index
+
+
 def read_predictions(path: Path, labels: Labels) -> list[Detections]:
     """One `Detections` for each of the data set's frames. Images are matched by file name."""
-    content = read_json(require(path, "the predictions"))
-    frames: dict[str, list[int]] = defaultdict(list)  # every ending of a path -> its frames
-    for index, frame in enumerate(labels.frames):
-        parts = PurePath(frame.file_name).parts
-        for start in range(len(parts)):
-            frames[PurePath(*parts[start:]).as_posix()].append(index)
-    rows: list[list[list[float]]] = [[] for _ in labels.frames]
+    rows = [array("d") for _ in labels.frames]
     classes: dict[str, int | None] = {}
-    with reading(path, "COCO or Scalabel JSON with scores"):
-        for image, corners, name, score in _entries(content, labels):
-            if len(frames[image]) != 1:
-                raise SfodError(f"{path} names '{image}', which fits {len(frames[image])} frames.")
+    with reading(require(path, "the predictions"), "COCO or Scalabel JSON with scores"):
+        for index, corners, name, score in _entries(path, labels):
             if name not in classes:
-                classes[name] = find_class(name, labels.classes)
+                classes[name] = labels.find(name)
             if (label := classes[name]) is not None:
-                rows[frames[image][0]].append([*map(float, corners), float(score), label])
-    if classes and all(label is None for label in classes.values()):
-        raise SfodError(f"No class in {path} is among {', '.join(labels.classes)}.")
+                rows[index].extend([*map(float, corners), float(score), label])
+    unknown = [name for name, label in classes.items() if label is None]
+    if unknown and len(unknown) == len(classes):
+        raise SfodError(f"No class in {path} is among {some(labels.classes, 100)}.")
+    if unknown:
+        logger.warning("Not scoring predicted classes that the labels lack: %s.", some(unknown, 20))
     tables = [np.array(table).reshape(-1, 6) for table in rows]
+    if not all(np.isfinite(x).all() and (x[:, 2:4] >= x[:, :2]).all() for x in tables):
+        raise SfodError(f"A box in {path} has a negative size or is not a number.")
     return [Detections(table[:, :4], table[:, 4], table[:, 5].astype(int)) for table in tables]
 
 
-def _entries(content: Any, labels: Labels) -> Iterator[tuple[str, Sequence[float], str, float]]:
-    """Each detection's image, corners, class name and score."""
-    if isinstance(content, dict):
-        images = {str(image["id"]): image["file_name"] for image in content["images"]}
-        names = {str(category["id"]): category["name"] for category in content["categories"]}
-        content = content["annotations"]
-    else:  # a bare list of COCO results uses the ids of the data set's own file
+def _entries(path: Path, labels: Labels) -> Iterator[_Entry]:
+    """The file is streamed, since millions of detections would take gigabytes as dicts."""
+    find = _FrameFinder(path, labels.frames)
+    layout = json_layout(path, ("frames", "images", "annotations"))
+    if layout is None:
+        raise KeyError("annotations")
+    if layout in ("images", "annotations"):
         images = {
-            str(frame.image_id): PurePath(frame.file_name).as_posix() for frame in labels.frames
+            as_id(image["id"]): find(image["file_name"], stated_size(image))
+            for image in stream_json(path, "images.item")
         }
-        names = getattr(labels.dataset, "categories", {})
-    for entry in content:
+        names = {as_id(x["id"]): str(x["name"]) for x in stream_json(path, "categories.item")}
+        entries = stream_json(path, "annotations.item")
+    else:  # a bare list of COCO results uses the ids of the data set's own file
+        images = {as_id(frame.image_id): index for index, frame in enumerate(labels.frames)}
+        names, entries = getattr(labels.dataset, "categories", {}), stream_frames(path)
+    for entry in entries:
         if "bbox" in entry:
-            x, y, width, height = entry["bbox"]
-            image, name = images[str(entry["image_id"])], names[str(entry["category_id"])]
-            yield image, (x, y, x + width, y + height), name, entry["score"]
-        else:
-            for (corners, name, _), label in entry_boxes(entry):
-                yield entry["name"], corners, name, label["score"]
+            x, y, width, height = map(float, entry["bbox"])
+            index, name = images[as_id(entry["image_id"])], names[as_id(entry["category_id"])]
+            yield index, (x, y, x + width, y + height), name, entry["score"]
+        elif boxes := list(entry_boxes(entry)):
+            index = find(entry_file(entry), stated_size(entry.get("size") or {}))
+            for (corners, name, _), label in boxes:
+                yield index, corners, name, label["score"]

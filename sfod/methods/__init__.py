@@ -2,13 +2,14 @@
 
 from sfod.methods import federated, staged
 from sfod.methods.base import Method, build_method, open_domains
-from sfod.methods.consensus import Consensus
+from sfod.methods.default.method import Consensus, Guarded
 from sfod.methods.domains import Domains
-from sfod.methods.guard import Guarded
+from sfod.methods.guard import Guard
 
 __all__ = [
     "Consensus",
     "Domains",
+    "Guard",
     "Guarded",
     "Method",
     "build_method",

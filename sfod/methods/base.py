@@ -57,6 +57,25 @@ class Method(nn.Module):
         """Refuse a run that cannot work, before anything is written."""
         check_requirements(self.cfg, model)
 
+    def wants_guard(self) -> bool:
+        """Whether a detector's run is guarded, unless `SFOD.GUARD` is off: if it is source-free."""
+        return not self.cfg.DATASETS.TRAIN
+
+    @property
+    def trains(self) -> bool:
+        """Whether it takes any step."""
+        return self.cfg.SOLVER.MAX_ITER > 0
+
+    @property
+    def images_shown(self) -> int:
+        """How many images of each domain the schedule shows, with repeats."""
+        return self.cfg.SOLVER.MAX_ITER * self.cfg.SOLVER.IMS_PER_BATCH
+
+    @property
+    def images_needed(self) -> int:
+        """How many distinct target images it can make use of."""
+        return self.images_shown
+
     def prepare(self, model: Learner, source_statistics: Mapping[str, Tensor]) -> None:
         """Before the first step; not on resuming. `source_statistics` come from the checkpoint."""
         for name, loss in model.objective.losses.items():
@@ -65,6 +84,7 @@ class Method(nn.Module):
         if self.cfg.SFOD.NORM.BLEND > 0 and self.domains.target is not None:
             self.adapt_statistics(model)
             model.reset_teacher()
+        model.reset_head_targets()
         for views in (model.views, model.committee_views):
             views.prepare(
                 lambda: (x for run in self.survey(model, "Mean image") for x in run.images)
@@ -113,13 +133,14 @@ class Method(nn.Module):
     def after_step(self, model: Learner, step: int) -> None:
         """Move the teacher. Trained from labels alone, it starts by following closely."""
         if (step + 1) % self.cfg.SFOD.EMA_PERIOD == 0:
-            ramp = (step + 1) / (step + 10) if self.domains.target is None else 1
+            labels_only = not model.objective.losses
+            ramp = (step + 1) / (step + 10) if self.domains.target is None or labels_only else 1
             model.update_teacher(min(model.ema, ramp) if model.ema < 1 else 1)
 
     def finish(self, model: Learner) -> dict[str, Tensor]:
         """After the last step. Returns the source statistics that the checkpoint is to carry."""
         with evaluating(model):
-            trained = self.cfg.SOLVER.MAX_ITER > 0
+            trained = self.trains
             if trained and model.batch_statistics and statistics_layers(model.exported):
                 # The running averages describe augmented batches and earlier weights.
                 passes = self.survey(model, "Final statistics", model.exported)
@@ -138,12 +159,12 @@ class Method(nn.Module):
             record.to(model.device).fit(lambda: rows)
             return {key: value.cpu() for key, value in record.state_dict().items()}
 
-    def selection(self, model: Learner) -> str:
-        """Which model is exported, in words."""
-        if self.cfg.SOLVER.MAX_ITER == 0:
-            return "the starting weights, with no training step"
+    def selection(self, model: Learner, step: int) -> str:
+        """The exported model after `step` steps, in words."""
+        if step == 0:
+            return "the model before training"
         role = "student" if model.exported is model.student else "EMA teacher"
-        return f"the {role} after the last step"
+        return f"the {role} after step {step} of {self.cfg.SOLVER.MAX_ITER}"
 
     @property
     def pass_size(self) -> int:
@@ -157,11 +178,10 @@ class Method(nn.Module):
         purpose: str,
         network: Any = None,
         loader: Loader | None = None,
-        images: int = 2**62,
     ) -> Iterator[Pass]:
         """Passes over a fixed sample of plain images; by default the student's, on the target."""
         loader, network = loader or self.domains.deployed, network or model.student
-        images = min(images, self.cfg.SFOD.SURVEY_IMAGES, len(loader))
+        images = min(self.cfg.SFOD.SURVEY_IMAGES, len(loader))
         size = self.pass_size
         for batch in track(loader.survey(images, size), purpose, -(-images // size)):
             yield model.run(network, batch)

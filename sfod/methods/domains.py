@@ -8,17 +8,22 @@ from detectron2.config import CfgNode
 from sfod.data.catalog import open_dataset, target_files
 from sfod.data.classes import Labels
 from sfod.data.loader import LabeledLoader, Loader
+from sfod.data.validation import check_labels
 from sfod.errors import SfodError
 from sfod.modeling.plain import adapter_for
 
 
-def open_labels(cfg: CfgNode, name: str, classes: Sequence[str]) -> Labels:
-    """A labelled data set in the model's classes."""
+def open_labels(cfg: CfgNode, name: str, classes: Sequence[str], split: str = "val") -> Labels:
+    """A labelled data set in the model's classes, checked against its images."""
     task = adapter_for(cfg).task
-    dataset = open_dataset(name, task, cfg.SFOD.DATASETS)
+    dataset = open_dataset(name, task, cfg.SFOD.DATASETS, split)
     if dataset.task != task:
         raise SfodError(f"{name} is labelled for {dataset.task}, but the model does {task}.")
-    return Labels(dataset, classes, cfg.SFOD.CLASS_MAP)
+    labels = Labels(dataset, classes, cfg.SFOD.CLASS_MAP)
+    check_labels(dataset, labels.frames, need_images=split == "val")
+    if split == "val":
+        labels.require_objects()
+    return labels
 
 
 def open_target(cfg: CfgNode) -> Loader:
@@ -43,8 +48,9 @@ class Domains:
                 "Nothing to train on. Name unlabelled images in SFOD.TARGET, or labelled ones in "
                 "DATASETS.TRAIN."
             )
-        labeled = [open_labels(cfg, name, classes) for name in cfg.DATASETS.TRAIN]
-
+        labeled = [open_labels(cfg, name, classes, "train") for name in cfg.DATASETS.TRAIN]
+        if len(labeled) == 1:  # among several, one may hold background only
+            labeled[0].require_objects()
         return cls(
             LabeledLoader(cfg, labeled) if labeled else None,
             open_target(cfg) if cfg.SFOD.TARGET else None,

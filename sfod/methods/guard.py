@@ -1,156 +1,272 @@
-"""Choosing what to ship, without labels.
+"""Choosing which detector to ship, without labels.
 
-Candidates are scored on held-out images against the consensus of the model that training starts
-from. That sees a detector drift or collapse. It cannot see an error that the consensus shares.
+The candidates are the untouched source model, the model before the first step, and the model at
+four checks. Each is scored by its AP50 against the labels of a `ConsensusTeacher`, on images that
+it has not trained on. That shows drift, collapse and invented boxes. It cannot show an error that
+the teacher shares.
 """
 
 import logging
-from collections.abc import Iterator
-from functools import wraps
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.optim import Optimizer
+from detectron2.structures import Instances
 
-from sfod.data.views import SURE
-from sfod.methods.agreement import consensus_ap
-from sfod.methods.base import evaluating
-from sfod.methods.consensus import Consensus
-from sfod.methods.statistics import State, copy_state
+from sfod.data.duplicates import Gallery, thumbnail
+from sfod.data.loader import Input, Loader
+from sfod.data.views import CONFIDENT_SCORE
+from sfod.methods.base import Method, evaluating
+from sfod.methods.default.agreement import consensus_ap
+from sfod.methods.default.method import Consensus
+from sfod.methods.default.statistics import State, copy_state
+from sfod.methods.default.teacher import ConsensusTeacher
+from sfod.methods.default.validation_sample import ValidationSample
 from sfod.modeling import Learner
-from sfod.modeling.consensus import detect
-from sfod.registry import METHODS
+from sfod.modeling.fusion import pack, unpack
 
 logger = logging.getLogger(__name__)
 
-CHECKS = 4  # of the trained model, evenly spread over the run
-_ENOUGH = 10  # confident boxes among all the labels; fewer teach nothing
-_COLLAPSED = 0.75  # of the best agreement so far
+SOURCE = -1  # stands for the source model among the candidates' steps
+CHECKS = 4  # evenly spread over the run
+MIN_BOXES, MIN_IMAGES = 20, 6  # the evidence needed: confident boxes, and images that hold them
+_COLLAPSED = 0.75  # of the highest score so far
+_MIN_EXAMINED = 256  # images that are cleared for training, however short the schedule
 
 
-def least_agreement(highest: float, collapsed: bool = False) -> float:
-    """What a later model needs, beside the `highest` so far, to be preferred.
+def required_score(source: float, highest: float, collapsed: bool) -> float:
+    """The score that a candidate needs in order to replace the one before it.
 
-    The consensus shares the first model's errors, so a model that mends them agrees less. It may
-    lose a tenth; but no more than three quarters of the disagreement, since a model that is
-    nearly always the same on every view has little to mend. A run that has collapsed gets half.
+    The teacher shares the source model's errors, so a model that mends them can score lower.
+    Hence the tolerance in the first condition, which is halved after a collapse. The second keeps
+    a source model that already agrees with the teacher, and so has little to learn from it.
+
+        score ≥ highest - max(1, min(0.1 · highest, 0.75 · (100 - highest)))
+        score ≥ source + 0.1 · (source - 80)
     """
-    return highest - max(min(0.1 * highest, 0.75 * (100 - highest)) / (1 + collapsed), 1)
+    tolerance = min(0.1 * highest, 0.75 * (100 - highest)) / (2 if collapsed else 1)
+    return max(highest - max(tolerance, 1), source + 0.1 * (source - 80))
 
 
-class Guard(torch.nn.Module):
-    """The record of a run's candidates.
+def score_detector(
+    detector: Any,
+    target: Loader,
+    labels: Mapping[int, Instances],
+    weights: Mapping[int, float],
+    batch_size: int,
+) -> float:
+    """A plain model's `consensus_ap` on the images in `weights`, run as a user would run it."""
+    found, indices = [], []
+    for batch in target.readable(list(weights), batch_size):
+        outputs = detector([{"image": record["image"]} for record in batch])
+        found += [output["instances"] for output in outputs]
+        indices += [record["index"] for record in batch]
+    return consensus_ap(found, [labels[i] for i in indices], [weights[i] for i in indices])
+
+
+@dataclass
+class Candidates:
+    """The candidates so far.
 
     Attributes:
-        scores: each candidate's agreement with the consensus, by step. Step 0 is before training.
-        best: the weights of the candidate at `best_step`.
+        scores: each one's score, by its step.
+        best: the weights of the one at `best_step`, unless that is the source model.
     """
 
-    def __init__(self) -> None:
-        super().__init__()
-
-        self.scores: dict[int, float] = {}
-        self.best: State = {}
-        self.best_step = self.collapses = 0
-
-    def get_extra_state(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("scores", "best", "best_step", "collapses")}
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+    scores: dict[int, float] = field(default_factory=dict)
+    best: State = field(default_factory=dict)
+    best_step: int = SOURCE
+    collapses: int = 0
 
     def consider(self, step: int, score: float, network: Any) -> bool:
-        """Record a candidate. Returns whether it has collapsed."""
-        highest = max(self.scores.values(), default=0)
+        """Record a candidate, and keep it if it is good enough. Returns whether it collapsed."""
+        highest = max(self.scores.values())
         self.scores[step] = score
-        if score >= least_agreement(highest, self.collapses > 0):
+        if score >= required_score(self.scores[SOURCE], highest, self.collapses > 0):
             self.best, self.best_step = copy_state(network), step
         return score < _COLLAPSED * highest
 
 
-@METHODS.register("guarded")
-class Guarded(Consensus):
-    """`consensus`, with its `sample` images held out, or a fifth of them all if that is fewer.
-    It ships the run's best model, and goes back to the best so far when training collapses."""
+class Guard:
+    """Holds images out of a run's training, scores its candidates on them, and keeps the best.
 
-    @wraps(Consensus.__init__)  # type: ignore[misc]
-    def __init__(self, **arguments: Any) -> None:
-        super().__init__(**arguments)
-        self.guard = Guard()
-        self._optimizers: list[Optimizer] = []
+    Args:
+        source: the plain source model, which the guard never changes.
+
+    Attributes:
+        sample: the images that candidates are scored on: its held-out part if the run trains.
+        labels: the teacher's boxes on them.
+    """
+
+    def __init__(self, source: Any, model: Learner, method: Method) -> None:
+        self.source, self.model, self.method = source, model, method
+        self.target, self.steps = method.domains.deployed, method.cfg.SOLVER.MAX_ITER
+        self.candidates, self.sample = Candidates(), ValidationSample()
+        self.labels: dict[int, Instances] = {}
+        self._trainable: dict[int, bool] = {}  # the images examined so far
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resumed run needs."""
+        return {
+            "candidates": vars(self.candidates),
+            "sample": vars(self.sample),
+            "labels": pack(self.labels),
+            "trainable": self._trainable,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The inverse of `state_dict`."""
+        self.candidates = Candidates(**state["candidates"])
+        self.sample, self.labels = ValidationSample(**state["sample"]), unpack(state["labels"])
+        self._trainable = state["trainable"]
 
     @property
-    def held_out(self) -> list[int]:
-        return self.target.order[: min(self.sample, len(self.target) // 5)]
-
-    def optimizers(self, model: Learner) -> list[Optimizer]:
-        self._optimizers = super().optimizers(model)
-        return self._optimizers
-
-    def groundwork(self, model: Learner) -> Iterator[None]:
-        yield from super().groundwork(model)
-        if not self.guard.scores:
-            self._consider(model, 0)
-            yield
+    def judges_training(self) -> bool:
+        """Whether the run trains, and the held-out images hold enough evidence to judge that."""
+        return self.method.trains and not self._lack_of_evidence(self.sample.held_out)
 
     @property
-    def _sure_boxes(self) -> int:
-        return sum(int((found.scores >= SURE).sum()) for found in self.labels.values())
+    def reason(self) -> str:
+        """Why some candidates are not considered; empty if all are."""
+        if lack := self._lack_of_evidence(self.sample.images):
+            return f"the images hold too few objects to judge any change ({lack})"
+        if self.method.trains and (lack := self._lack_of_evidence(self.sample.held_out)):
+            return f"too few objects could be held out to judge training ({lack})"
+        return ""
 
-    @property
-    def _checked(self) -> list[int]:
-        """The held-out images; with none, those that train."""
-        return [i for i in self.held_out if i in self.labels] or sorted(self.labels)[: self.sample]
+    def prepare(self) -> None:
+        """Draw and label the validation sample, unless the method has done so."""
+        if isinstance(self.method, Consensus):
+            teacher = self.method.teacher
+        else:
+            teacher = ConsensusTeacher(self.source)
+            teacher.calibrate(self.method, self.model)
+        self.sample, self.labels = teacher.sample, teacher.sample_labels
 
-    def _consider(self, model: Learner, step: int) -> bool:
-        found, reference = [], []
-        with evaluating(model):
-            for batch in self.target.readable(self._checked, self.pass_size):
-                found += detect(model.run(model.exported, batch))
-                reference += [self.labels[record["index"]] for record in batch]
-        score = consensus_ap(found, reference)
-        logger.info("Agreement with the consensus is %.1f after step %d.", score, step)
-        return self.guard.consider(step, score, model.exported)
+    def start(self) -> None:
+        """Score the source model, and the model as it is before the first step."""
+        self.candidates = Candidates()
+        if self._lack_of_evidence(self.sample.images):
+            logger.warning("The source model will be kept: %s.", self.reason)
+            return
+        if self.reason:
+            logger.warning("No trained model will be shipped: %s.", self.reason)
+        self.candidates.scores[SOURCE] = self._score(self.source, SOURCE)
+        if not _same_weights(self.model.exported, self.source):
+            self._consider(0)
 
-    def rate(self, step: int) -> float:
-        return super().rate(step) / 4**self.guard.collapses
-
-    def after_step(self, model: Learner, step: int) -> None:
-        super().after_step(model, step)
-        done, steps = step + 1, self.cfg.SOLVER.MAX_ITER
-        due = done % -(-steps // CHECKS) == 0 and done < steps
-        if due and self._sure_boxes >= _ENOUGH and self._consider(model, done):
-            model.student.load_state_dict(self.guard.best)
-            model.reset_teacher()
-            for optimizer in self._optimizers:
-                optimizer.state.clear()
-            self.guard.collapses += 1
-            logger.warning(
-                "Training collapsed by step %d. Going on from the model of step %d, at a quarter "
-                "of the rate.",
-                done,
-                self.guard.best_step,
-            )
-
-    def finish(self, model: Learner) -> dict[str, Tensor]:
-        statistics = super().finish(model)
-        if self.cfg.SOLVER.MAX_ITER and self._sure_boxes >= _ENOUGH:
-            self._consider(model, self.cfg.SOLVER.MAX_ITER)
-        model.exported.load_state_dict(self.guard.best)
-        return statistics
-
-    def selection(self, model: Learner) -> str:
-        guard, steps = self.guard, self.cfg.SOLVER.MAX_ITER
-        shipped = "the source model" + (f" with {self.form}" if self.form else ", unchanged")
-        if guard.best_step:
-            start = f", from {self.form}" * bool(self.form)
-            shipped = f"the averaged model after step {guard.best_step} of {steps}{start}"
-        if self._sure_boxes < _ENOUGH:
-            return f"{shipped}: {self._sure_boxes} confident boxes are too few to learn from"
-        scores = ", ".join(f"{score:.1f} at step {step}" for step, score in guard.scores.items())
-        kind = "held-out" if self._checked[0] in self.held_out else "training"
+    def _lack_of_evidence(self, images: Mapping[int, float]) -> str:
+        counts = [int((self.labels[index].scores >= CONFIDENT_SCORE).sum()) for index in images]
+        boxes, occupied = sum(counts), sum(count > 0 for count in counts)
+        if boxes >= MIN_BOXES and occupied >= MIN_IMAGES:
+            return ""
         return (
-            f"{shipped}: the latest whose agreement with the consensus on {len(self._checked)} "
-            f"{kind} image(s) is close to the best ({scores})"
+            f"{boxes} confident boxes in {occupied} distinct images; "
+            f"{MIN_BOXES} in {MIN_IMAGES} are needed"
         )
+
+    def _score(self, network: Any, step: int) -> float:
+        weights = self.sample.held_out if self.judges_training else self.sample.images
+        with evaluating(self.model):
+            score = score_detector(
+                network, self.target, self.labels, weights, self.method.pass_size
+            )
+        logger.info("AP50 against the teacher is %.1f for %s.", score, describe_candidate(step))
+        return score
+
+    def _consider(self, step: int) -> bool:
+        exported = self.model.exported
+        return self.candidates.consider(step, self._score(exported, step), exported)
+
+    def groundwork(self) -> Iterator[None]:
+        """Restrict the target's loader to images that are no near-duplicates of held-out ones.
+
+        Only as many images are examined as the method needs. Like `Method.groundwork`, it can be
+        stopped wherever it yields.
+        """
+        gallery, size = Gallery(), self.method.pass_size
+        for cells in self.target.map(
+            _thumbnails, list(self.sample.held_out), size, "Held-out images"
+        ):
+            for one in cells.values():
+                gallery.add(one)
+
+        def is_new(batch: list[Input]) -> list[bool]:
+            return [cells not in gallery for cells in _thumbnails(batch)]
+
+        wanted = max(self.method.images_needed, _MIN_EXAMINED)
+        count = sum(self._trainable.values())
+        rest = [index for index in self.target.order if index not in self._trainable]
+        if count < wanted:
+            for verdicts in self.target.map(is_new, rest, size, "Finding near-duplicates"):
+                self._trainable.update(verdicts)
+                count += sum(verdicts.values())
+                yield
+                if count >= wanted:
+                    break
+        trainable = [index for index, new in self._trainable.items() if new][:wanted]
+        self.target.groups = [sorted(trainable)]
+        excluded = len(self._trainable) - count
+        logger.info("%d held-out images and near-duplicates of them will not train.", excluded)
+
+    def after_step(self, step: int) -> bool:
+        """Score the model if a check is due after `step` steps, and roll it back if it has
+        collapsed. Returns whether it has."""
+        due = step % -(-self.steps // CHECKS) == 0 and step < self.steps
+        if not (self.judges_training and due and self._consider(step)):
+            return False
+        candidates = self.candidates
+        candidates.collapses += 1
+        # The source model lacks the layers that the run has added.
+        self.model.student.load_state_dict(candidates.best or self.source.state_dict(), False)
+        self.model.reset_teacher()
+        logger.warning(
+            "Training collapsed by step %d. Going on from %s, at a quarter of the learning rate.",
+            step,
+            describe_candidate(candidates.best_step),
+        )
+        return True
+
+    def finish(self, step: int) -> bool:
+        """Score the model after the last `step`, and give it the best candidate's weights.
+        Returns False if that is the source model."""
+        if self.judges_training and step:
+            self._consider(step)
+        if self.candidates.best_step == SOURCE:
+            return False
+        self.model.exported.load_state_dict(self.candidates.best)
+        return True
+
+    def selection(self) -> str:
+        """Which model is shipped and, unless it is the last, why."""
+        step, scores = self.candidates.best_step, self.candidates.scores
+        if step == SOURCE:
+            reason = (
+                self.reason or "no adapted model scored well enough against the teacher's labels"
+            )
+            return f"the source model, unchanged: {reason}"
+        shipped = self.method.selection(self.model, step)
+        if self.reason:
+            return f"{shipped}: {self.reason}"
+        if step < max(scores):
+            return f"{shipped}: later models scored lower against the teacher's labels"
+        return shipped
+
+
+def describe_candidate(step: int) -> str:
+    """A candidate's name in messages and tables."""
+    if step == SOURCE:
+        return "the source model"
+    return f"the model after step {step}" if step else "the model before training"
+
+
+def _thumbnails(batch: list[Input]) -> list[torch.Tensor]:
+    return [thumbnail(record["image"]) for record in batch]
+
+
+def _same_weights(network: Any, source: Any) -> bool:
+    state, original = network.state_dict(), source.state_dict()
+    if hasattr(network, "sfod_layers") or not original.keys() <= state.keys():
+        return False
+    return all(torch.equal(state[key], value) for key, value in original.items())

@@ -7,10 +7,11 @@ from detectron2.config import CfgNode
 from torch import nn
 from torch.optim import Optimizer
 
+from sfod.config import shipped_value
 from sfod.errors import SfodError
 from sfod.modeling import Layer, Learner
 from sfod.modeling.norms import NORM_LAYERS
-from sfod.modeling.places import STAGES, stages
+from sfod.modeling.places import STAGES, stage_parameters, stages
 
 
 def apply_scope(
@@ -21,7 +22,7 @@ def apply_scope(
     "all" and "backbone" respect what the model's own config freezes.
     """
     names = [name for name, _ in model.named_parameters()]
-    still = {p for name, m in stages(model).items() if name in frozen for p in m.parameters()}
+    still = {p for name in frozen if name in stages(model) for p in stage_parameters(model, name)}
     for prefix in frozen:
         if prefix not in STAGES and not any(name.startswith(prefix) for name in names):
             tops = ", ".join(dict.fromkeys(".".join(name.split(".")[:2]) for name in names))
@@ -43,18 +44,38 @@ def apply_scope(
     return [p for p in model.parameters() if p in norms and p.requires_grad]
 
 
+def _check_frozen_stages(cfg: CfgNode, model: Learner) -> None:
+    """A shipped recipe may freeze a stage that some backbones lack. A user may not."""
+    present, shipped = stages(model.student), shipped_value(cfg, "SFOD.FROZEN") or ()
+    for name in cfg.SFOD.FROZEN:
+        if name in STAGES and name not in (*present, *shipped):
+            raise SfodError(
+                f"SFOD.FROZEN names '{name}', but the backbone's stages are: "
+                f"{', '.join(present) or 'none'}. Give the start of its parameters' names."
+            )
+
+
 def build_optimizers(cfg: CfgNode, model: Learner) -> list[Optimizer]:
     """One for the student, which takes what sfod has added to it unless `SFOD.LOSS_LR` is set."""
     solver = cfg.SOLVER
-    norms = apply_scope(model.student, cfg.SFOD.SCOPE, cfg.SFOD.FROZEN, model.layers)
+    _check_frozen_stages(cfg, model)
+    scoped_norms = apply_scope(model.student, cfg.SFOD.SCOPE, cfg.SFOD.FROZEN, model.layers)
     student = {p for name, p in model.student.named_parameters() if "sfod_layers." not in name}
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     apart = [p for p in trainable if p not in student and cfg.SFOD.LOSS_LR > 0]
-    norms = [p for p in norms if p in student]
-    placed = {*norms, *apart}
+    norms, others = {p for p in scoped_norms if p in student}, set(trainable) - set(apart)
+    biases = {p for name, p in model.named_parameters() if name.endswith(".bias")}
+    # As in detectron2, a bias has its own rate and decay, even in a norm layer.
+    by_settings: dict[tuple[float, float], list[nn.Parameter]] = {(1, solver.WEIGHT_DECAY): []}
+    for parameter in (p for p in trainable if p in others):
+        factor = solver.BIAS_LR_FACTOR if parameter in biases else 1
+        decay = (solver.WEIGHT_DECAY_NORM or 0.0) if parameter in norms else solver.WEIGHT_DECAY
+        if parameter in biases and solver.WEIGHT_DECAY_BIAS is not None:
+            decay = solver.WEIGHT_DECAY_BIAS
+        by_settings.setdefault((factor, decay), []).append(parameter)
     groups = [
-        {"params": [p for p in trainable if p not in placed], "weight_decay": solver.WEIGHT_DECAY},
-        {"params": norms, "weight_decay": solver.WEIGHT_DECAY_NORM or 0.0},
+        {"params": parameters, "lr": factor * solver.BASE_LR, "weight_decay": decay}
+        for (factor, decay), parameters in by_settings.items()
     ]
     main: Optimizer
     if cfg.SFOD.OPTIMIZER == "adamw":

@@ -6,6 +6,7 @@ from detectron2.utils import comm
 from sfod.errors import SfodError
 from sfod.modeling import Learner
 from sfod.modeling.norms import NO_STATISTICS, statistics_layers
+from sfod.modeling.precision import DEFORMABLE
 
 
 def check_requirements(cfg: CfgNode, model: Learner) -> None:
@@ -13,6 +14,14 @@ def check_requirements(cfg: CfgNode, model: Learner) -> None:
     recipe, needs = cfg.SFOD.RECIPE, model.needs
     if cfg.SFOD.NORM.REQUIRED and not statistics_layers(model.student):
         raise SfodError(f"The method '{recipe}' cannot work: {NO_STATISTICS}")
+    deformable = any(isinstance(layer, DEFORMABLE) for layer in model.student.modules())
+    if deformable and cfg.SOLVER.MAX_ITER and model.device.type == "cpu":
+        raise SfodError(
+            "Training deformable convolutions needs a GPU, and MODEL.DEVICE is cpu. "
+            "The method adabn trains nothing, and works here."
+        )
+    if "colour" in needs and len(cfg.MODEL.PIXEL_MEAN) != 3:
+        raise SfodError(f"'{needs['colour']}' needs a model with three input channels.")
     sources, target = len(cfg.DATASETS.TRAIN), bool(cfg.SFOD.TARGET)
     both = needs.get("source") or (not model.taught and needs.get("reference"))
     if (both or cfg.SFOD.DATA == "both") and not (sources and target):

@@ -1,10 +1,12 @@
-"""VGG-16, and the bridge from sfod's backbone registry to detectron2's."""
+"""VGG-16 with its box head, and the bridge from sfod's backbone registry to detectron2's."""
 
 from collections.abc import Sequence
 
+import torch.nn.functional as F
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
-from detectron2.modeling import BACKBONE_REGISTRY, Backbone
+from detectron2.modeling import BACKBONE_REGISTRY, ROI_BOX_HEAD_REGISTRY, Backbone
+from detectron2.modeling.roi_heads import FastRCNNConvFCHead
 from torch import Tensor, nn
 
 from sfod.registry import BACKBONES
@@ -56,3 +58,16 @@ class VGG16(Backbone):
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         return {"conv5": self.features(x)}
+
+
+@ROI_BOX_HEAD_REGISTRY.register()
+class VGGBoxHead(FastRCNNConvFCHead):
+    """detectron2's box head under the same keys, with VGG's dropout of 0.5 after each fully
+    connected layer."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        for name, layer in self.named_children():
+            x = layer(x)
+            if name.startswith("fc_relu"):
+                x = F.dropout(x, 0.5, self.training)
+        return x

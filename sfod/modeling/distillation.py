@@ -42,7 +42,7 @@ class GeneratedDistillation(Term):
     of unit length, and the statistics' distance is a mean over channels.
     """
 
-    needs = ("dense",)
+    needs = ("dense", "colour")
 
     def __init__(
         self,

@@ -10,9 +10,10 @@ from torch import Tensor
 from torchvision.ops import box_convert
 
 from sfod.data.classes import find_class
-from sfod.data.images import resize
+from sfod.data.images import resize, to_rgb
+from sfod.data.loader import image_format
 from sfod.errors import SfodError, some
-from sfod.modeling.consensus import fuse
+from sfod.modeling.fusion import fuse
 
 _SHORT_SIDE = 540
 _LEAST_SCORE = 0.05
@@ -38,8 +39,9 @@ class Foundation:
             self.model = DetrForObjectDetection.from_pretrained(name, use_safetensors=True)
         except (OSError, ValueError) as error:
             raise SfodError(f"Cannot load '{name}': {str(error).splitlines()[0]}") from error
-        self.model.eval().to(cfg.MODEL.DEVICE)
-        self.bgr = cfg.INPUT.FORMAT == "BGR"
+        self.device = cfg.MODEL.DEVICE
+        self.model.eval().to(self.device)
+        self.image_format = image_format(cfg)
         names: Any = self.model.config.id2label
         theirs = [find_class(own, list(names.values())) for own in classes]
         self.known = [index for index, other in enumerate(theirs) if other is not None]
@@ -47,18 +49,15 @@ class Foundation:
         if not self.known:
             raise SfodError(f"{name} knows none of the classes {some(classes, 20)}.")
 
-    def join(
-        self, images: Sequence[Tensor], labels: Sequence[Instances], share: float
-    ) -> list[Instances]:
-        """`labels` with this model's vote at `share`. Classes that it lacks keep their scores."""
-        joined = []
-        for image, own in zip(images, labels):
-            theirs = self._detect(image.flip(0) if self.bgr else image)
-            fused = fuse([own, theirs], torch.tensor([1 - share, share]))
-            known = torch.isin(fused.pred_classes, fused.pred_classes.new_tensor(self.known))
-            fused.scores = fused.scores.where(known, fused.scores / (1 - share))
-            joined.append(fused)
-        return joined
+    @torch.no_grad()
+    def join(self, image: Tensor, own: Instances, weight: float) -> Instances:
+        """The detections `own`, fused with this model's at `weight`, on the CPU. Classes that this
+        model lacks keep their scores."""
+        theirs = self._detect(to_rgb(image.to(self.device), self.image_format)).to("cpu")
+        fused = fuse([own, theirs], torch.tensor([1 - weight, weight]))
+        known = torch.isin(fused.pred_classes, torch.tensor(self.known))
+        fused.scores = fused.scores.where(known, fused.scores / (1 - weight))
+        return fused
 
     def _detect(self, image: Tensor) -> Instances:
         height, width = image.shape[1:]

@@ -85,7 +85,7 @@ class AdversarialImages(Term):
     `size` pixels, and the domain classifier is small.
     """
 
-    needs = ("domains",)
+    needs = ("domains", "colour")
 
     def __init__(
         self,

@@ -12,10 +12,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import _IncompatibleKeys
 
 from sfod.config import recipe_component
-from sfod.data.loader import Input
+from sfod.data.loader import Input, image_format
 from sfod.errors import SfodError
 from sfod.modeling.adapters import DetectorPass, Pass
+from sfod.modeling.adapters.rcnn import dense_heads
 from sfod.modeling.fast import accelerate
+from sfod.modeling.head_distillation import HeadDistillation
 from sfod.modeling.layers import attach, layers_of
 from sfod.modeling.norms import statistics_layers, thaw
 from sfod.modeling.objective import Objective
@@ -52,6 +54,7 @@ class Learner(nn.Module):
 
         self.adapter: type[Pass] = adapter_for(cfg)
         self.student: Any = build_plain(cfg) if student is None else student
+        self._check_subclass()
         self._check_preparation(cfg)
         named = slot("LAYERS")
         attach(cfg, self.student, named)
@@ -66,9 +69,9 @@ class Learner(nn.Module):
         if sfod.SCOPE == "norm":
             thaw(self.student)
 
-        bgr, batch_size = cfg.INPUT.FORMAT == "BGR", cfg.SOLVER.IMS_PER_BATCH
-        self.views = Views(slot("VIEWS"), bgr, batch_size)
-        self.committee_views = Views(slot("COMMITTEE_VIEWS"), bgr, batch_size)
+        channels, batch_size = image_format(cfg), cfg.SOLVER.IMS_PER_BATCH
+        self.views = Views(slot("VIEWS"), channels, batch_size)
+        self.committee_views = Views(slot("COMMITTEE_VIEWS"), channels, batch_size)
         self.objective = Objective(
             slot("LOSSES"),
             {name: (layers[name], given.get("weight", 1.0)) for name, given in named.items()},
@@ -93,7 +96,34 @@ class Learner(nn.Module):
             self.teacher = copy.deepcopy(self.student).requires_grad_(False)
         # Whether the rows come with a prediction on the plain images.
         self.taught = "teacher" in self.needs or (self.teacher is not None and bool(sfod.TARGET))
+        self.head_distillation: HeadDistillation | None = None
+        if not cfg.DATASETS.TRAIN:
+            self.hold_unsupervised_heads()
         self.train()
+
+    def hold_unsupervised_heads(self) -> None:
+        """Hold the mask and keypoint heads, for which sfod has no labels, to their present
+        answers. That needs trained weights."""
+        if self.head_distillation is None and dense_heads(self.student):
+            self.head_distillation = HeadDistillation(self.student)
+
+    def reset_head_targets(self) -> None:
+        """Hold those heads to the student's answers as they are now."""
+        if self.head_distillation is not None:
+            self.head_distillation.start.load_state_dict(self.student.state_dict())
+
+    def _check_subclass(self) -> None:
+        """sfod's adapters call a model's parts, and would bypass what a subclass does around them.
+        A detector's further losses are the exception: see `DetectorPass.custom_losses`."""
+        model = type(self.student)
+        bypassed = ["preprocess_image"] + ([] if self.adapter.task == "detection" else ["forward"])
+        for name in bypassed if self.adapter.__module__.startswith("sfod.") else ():
+            home = getattr(getattr(model, name, None), "__module__", "sfod")
+            if home.split(".")[0] not in ("sfod", "detectron2"):
+                raise SfodError(
+                    f"sfod cannot train {model.__name__} with {self.adapter.__name__}, which would "
+                    f"bypass its {name}. Register a subclass of that adapter that does the same."
+                )
 
     def _check_preparation(self, cfg: CfgNode) -> None:
         """The model must carry the layers that the recipe's source-time training leaves in it."""
@@ -155,6 +185,7 @@ class Learner(nn.Module):
             return super().load_state_dict(state_dict, strict, assign)
         load_strictly(self.student, state_dict, "The checkpoint")
         self.reset_teacher()
+        self.reset_head_targets()
         return _IncompatibleKeys([], [])
 
     def reset_teacher(self) -> None:
@@ -198,7 +229,10 @@ class Learner(nn.Module):
             losses = step.source.supervised([record[key] for record in step.labeled])
         elif "source" in self.needs and not step.labeled:
             raise SfodError(f"The loss '{self.needs['source']}' needs labelled source images.")
-        return losses | self.objective(step)
+        losses |= self.objective(step)
+        if self.head_distillation is not None:
+            losses |= self.head_distillation(step)
+        return losses
 
 
 @META_ARCH_REGISTRY.register()

@@ -24,6 +24,14 @@ def stages(model: Any) -> dict[str, nn.Module]:
     return {name: module for name, module in found.items() if module is not None}
 
 
+def stage_parameters(model: Any, name: str) -> list[nn.Parameter]:
+    """The parameters of one of `stages`. timm's stem is several modules, ending in the pooling."""
+    modules, children = [stages(model)[name]], list(trunk(model).children())
+    if name == "stem":
+        modules = children[: children.index(modules[0]) + 1]
+    return [parameter for module in modules for parameter in module.parameters()]
+
+
 def stage(model: Any, name: str) -> nn.Module:
     """One of `stages`, or any module of the trunk by its own name."""
     known = dict(trunk(model).named_modules()) | stages(model)

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY
-from detectron2.modeling.roi_heads.fast_rcnn import FastRCNNOutputLayers
 from torch import Tensor, nn
 
 from sfod.errors import SfodError, nearest, some
 from sfod.modeling.adapters import Pass
 from sfod.modeling.fast import accelerate
+from sfod.modeling.precision import keep_float32
 from sfod.registry import ADAPTERS
 
 # Keys that hold nothing learnt, and that versions of detectron2 save or leave out.
@@ -31,20 +31,16 @@ def build_plain(cfg: CfgNode) -> Any:
         raise SfodError(f"Unknown backbone '{name}'. {nearest(name, known)}")
     if cfg.MODEL.PROPOSAL_GENERATOR.NAME in ("PrecomputedProposals", "RRPN"):
         raise SfodError("sfod cannot run a detector with precomputed proposals or rotated boxes.")
+    resnet = cfg.MODEL.RESNETS
+    if cfg.MODEL.DEVICE == "cpu" and resnet.DEFORM_MODULATED and any(resnet.DEFORM_ON_PER_STAGE):
+        raise SfodError("Modulated deformable convolutions need a GPU, and MODEL.DEVICE is cpu.")
     try:
         model = META_ARCH_REGISTRY.get(cfg.SFOD.DETECTOR)(cfg)
     except (KeyError, AssertionError) as error:
         raise SfodError(f"detectron2 cannot build the config's model: {error}") from error
-    for module in model.modules():
-        if isinstance(module, FastRCNNOutputLayers):
-            module.register_forward_hook(_to_float32)
     accelerate(model)
+    keep_float32(model)
     return model.to(cfg.MODEL.DEVICE, memory_format=torch.channels_last)
-
-
-def _to_float32(module: nn.Module, inputs: Any, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """Box arithmetic and losses stay in float32 under autocast."""
-    return tuple(output.float() for output in outputs)
 
 
 def load_strictly(model: nn.Module, state: Mapping[str, Tensor], origin: str) -> None:

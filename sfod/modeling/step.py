@@ -23,8 +23,9 @@ class Term(nn.Module):
 
     Attributes:
         needs: as for `Loss`, and also "labeler", "image_discriminator", "instance_discriminator";
-            a kind of model: "detector", "segmenter", or "dense" for either; and "own supervision"
-            if it takes the place of the model's own losses on labelled images.
+            a kind of model: "detector", "segmenter", "dense" for either, or "colour" for three
+            input channels; and "own supervision" if it takes the place of the model's own losses
+            on labelled images.
     """
 
     needs: ClassVar[tuple[str, ...]] = ()

@@ -11,7 +11,7 @@ from torchvision.ops import box_iou
 from sfod.errors import SfodError
 from sfod.losses import statistics_distance
 from sfod.modeling.adapters import DetectorPass
-from sfod.modeling.adapters.detector import MATCH_IOU, BoxSites
+from sfod.modeling.adapters.detector import MATCH_IOU
 from sfod.modeling.norms import NO_STATISTICS, backbone_layers, observing
 from sfod.modeling.step import Step, Term
 from sfod.registry import LOSSES
@@ -37,14 +37,16 @@ class PseudoBoxes(Term):
         return {name.removeprefix("loss_"): loss for name, loss in losses.items()}
 
 
-def scored_targets(boxes: Tensor, labels: Instances, classes: int) -> tuple[Tensor, Tensor]:
+def scored_targets(
+    boxes: Tensor, labels: Instances, classes: int, min_iou: float = MATCH_IOU
+) -> tuple[Tensor, Tensor]:
     """What `boxes` [n, 4] should predict: probabilities [n, K + 1], and a box [n, 4].
 
     Each class gets the best score among its `labels` that a box matches, and the background
     the rest. A box that matches none is its own target.
     """
     overlap = F.pad(box_iou(boxes, labels.pred_boxes.tensor).nan_to_num(), (1, 0))
-    scores = (overlap >= MATCH_IOU) * F.pad(labels.scores, (1, 0))
+    scores = (overlap >= min_iou) * F.pad(labels.scores, (1, 0))
     owners = F.pad(labels.pred_classes, (1, 0)).expand_as(scores)
     probs = scores.new_zeros(len(boxes), classes).scatter_reduce(1, owners, scores, "amax")
     probs /= probs.sum(dim=1, keepdim=True).clamp(min=1)
@@ -75,7 +77,7 @@ class ScoredBoxes(Term):
         self.num_classes, self.least = num_classes, least
 
     def forward(self, step: Step) -> dict[str, Tensor]:
-        run, boxes, targets = step.student, [], []
+        run, boxes, truths = step.student, [], []
         assert isinstance(run, DetectorPass)
         rois = step.learner.rois
         for i, (found, proposed) in enumerate(zip(step.detections, run.candidates(rois))):
@@ -88,14 +90,22 @@ class ScoredBoxes(Term):
             )
             raised = (self.sharpness * (labels.scores.logit() - self.centre)).sigmoid()
             labels.scores = labels.scores.maximum(raised)
-            targets.append(scored_targets(boxes[-1], labels, self.num_classes))
-        probs, wanted = (torch.cat(part) for part in zip(*targets))
-        outputs = run.predict(BoxSites([run.to_plain(x, i) for i, x in enumerate(boxes)], None, []))
-        errors = outputs.deltas - run.box_coder.get_deltas(torch.cat(boxes), wanted)[:, None]
-        count = max(len(probs), 1)
+            truths.append(labels)
+        stages, classification, regression = run.stages(boxes), [], []
+        for stage in stages:
+            targets = (
+                scored_targets(own, labels, self.num_classes, stage.min_iou)
+                for own, labels in zip(stage.boxes, truths)
+            )
+            probs, wanted = (torch.cat(part) for part in zip(*targets))
+            deltas = stage.box_coder.get_deltas(torch.cat(stage.boxes), wanted)
+            errors = (stage.outputs.deltas - deltas[:, None]).abs().sum(dim=2)
+            classification.append(F.cross_entropy(stage.outputs.logits, probs, reduction="sum"))
+            regression.append((errors * probs[:, :-1]).sum())
+        count = max(sum(len(own) for own in boxes), 1) * len(stages)
         return {
-            "cls": F.cross_entropy(outputs.logits, probs, reduction="sum") / count,
-            "box_reg": (errors.abs().sum(dim=2) * probs[:, :-1]).sum() / count,
+            "cls": torch.stack(classification).sum() / count,
+            "box_reg": torch.stack(regression).sum() / count,
         }
 
 

@@ -7,6 +7,7 @@ import torch
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
+from sfod.data.images import to_model_channels, to_rgb
 from sfod.data.views import View
 from sfod.registry import VIEWS, enabled
 
@@ -14,9 +15,9 @@ from sfod.registry import VIEWS, enabled
 class Views(nn.Module):
     """Views in order, between a model's pixels and the RGB in 0 to 1 that views work on."""
 
-    def __init__(self, config: Mapping[str, Any], bgr: bool, batch_size: int) -> None:
+    def __init__(self, config: Mapping[str, Any], image_format: str, batch_size: int) -> None:
         super().__init__()
-        self.bgr = bgr
+        self.image_format = image_format
         self.steps = {
             name: VIEWS.build(name, arguments, batch_size=batch_size)
             for name, arguments in enabled(config).items()
@@ -25,11 +26,11 @@ class Views(nn.Module):
 
     def to_rgb(self, image: Tensor) -> Tensor:
         """From the model's pixels to a view's."""
-        return (image.flip(0) if self.bgr else image) / 255
+        return to_rgb(image, self.image_format) / 255
 
     def from_rgb(self, image: Tensor) -> Tensor:
         """The inverse of `to_rgb`."""
-        return (image.flip(0) if self.bgr else image) * 255
+        return to_model_channels(image, self.image_format) * 255
 
     def prepare(self, survey: Callable[[], Iterable[Tensor]]) -> None:
         """Let each view look at a sample of the images."""
@@ -45,13 +46,13 @@ class Views(nn.Module):
         if not self.steps:
             return images, None
         plain = [self.to_rgb(image) for image in images]
-        for view in self.stateful:
-            if isinstance(view, View):
-                view.observe(plain)
-                if detections:
-                    view.aim(detections)
         viewed, windows = [], []
         with torch.autocast(images[0].device.type, enabled=False):
+            for view in self.stateful:
+                if isinstance(view, View):
+                    view.observe(plain)
+                    if detections:
+                        view.aim(detections)
             for image in plain:
                 window = torch.tensor([0.0, 0.0, image.shape[2], image.shape[1]])
                 for step in self.steps.values():

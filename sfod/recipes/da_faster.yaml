@@ -1,4 +1,5 @@
 # DA-Faster: adversarial alignment at two levels. It needs the labelled source images.
+# The loss weights are those of the PyTorch port that the authors link to.
 TASKS:
   detection:
 MODEL: {META_ARCHITECTURE: DAFasterRCNN}

@@ -9,10 +9,16 @@ SOLVER:
   LR_SCHEDULER_NAME: WarmupCosineLR
   CHECKPOINT_PERIOD: 1000
   CLIP_GRADIENTS: {ENABLED: true, CLIP_TYPE: norm, CLIP_VALUE: 10.0}
+# From a trained model, it takes a tenth of the rate and keeps the norm statistics.
 TASKS:
-  detection:
+  detection: &dense
     SOLVER: {IMS_PER_BATCH: 8, BASE_LR: 0.01, MAX_ITER: 24000, WARMUP_ITERS: 500}
-  segmentation:
-    SOLVER: {IMS_PER_BATCH: 8, BASE_LR: 0.01, MAX_ITER: 24000, WARMUP_ITERS: 500}
+    FINE_TUNING:
+      SOLVER: {BASE_LR: 0.001}
+      SFOD: {NORM: {BATCH_STATISTICS: false}}
+  segmentation: *dense
   classification:
     SOLVER: {IMS_PER_BATCH: 32, BASE_LR: 0.005, MAX_ITER: 2000, WARMUP_ITERS: 100}
+    FINE_TUNING:
+      SOLVER: {BASE_LR: 0.0005}
+      SFOD: {NORM: {BATCH_STATISTICS: false}}

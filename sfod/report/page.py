@@ -12,6 +12,8 @@ import jinja2
 from matplotlib.figure import Figure
 from PIL import Image
 
+from sfod.errors import printable
+from sfod.evaluation import SCORERS
 from sfod.files import read_text, write_text
 from sfod.report.results import Results, Rows, score_table
 
@@ -25,11 +27,13 @@ class RunSummary:
     Attributes:
         examples: each image's name, and its pictures by the model that drew them.
         behaviour: figures that need no label.
+        candidates: the guard's score for each model that it considered.
     """
 
     facts: dict[str, str]
     examples: list[tuple[str, dict[str, Image.Image]]] = field(default_factory=list)
     behaviour: Rows = field(default_factory=list)
+    candidates: Rows = field(default_factory=list)
     super_target: Image.Image | None = None
 
 
@@ -62,7 +66,7 @@ def _panels(titles: Sequence[str]) -> tuple[Figure, list[Any]]:
     figure.subplots_adjust(0.22 / columns, 0.2 / rows, 0.98, 1 - 0.13 / rows, 0.35, 0.55)
     axes = [figure.add_subplot(rows, columns, index + 1) for index in range(len(titles))]
     for axis, title in zip(axes, titles):
-        axis.set_title(title, fontsize=9, parse_math=False)
+        axis.set_title(printable(title), fontsize=9, parse_math=False)
         axis.tick_params(labelsize=8)
         axis.spines[["top", "right"]].set_visible(False)
     return figure, axes
@@ -87,7 +91,7 @@ def _curves(result: Mapping[str, Any]) -> Figure | None:
 
 
 def _history(path: Path) -> Figure | None:
-    """The pseudo-label count and the losses over the steps."""
+    """The scores of `TEST.EVAL_PERIOD`, the pseudo-label count and the losses over the steps."""
     steps = {}
     for line in read_text(path).splitlines() if path.exists() else ():
         if (
@@ -96,12 +100,15 @@ def _history(path: Path) -> Figure | None:
             values = json.loads(line)
             steps[values["iteration"] + 1] = values  # the last time, if a resume repeated it
     names = {name for values in steps.values() for name in values}
-    shown = sorted(n for n in names if n.endswith("_per_image")) + sorted(
-        n for n in names if n.startswith("loss")
-    )
+    main = tuple(f"/{scorer.metrics[0]}" for scorer in SCORERS.values())
+    shown = [
+        *sorted(name for name in names if name.endswith(main)),
+        *sorted(name for name in names if name.endswith("_per_image")),
+        *sorted(name for name in names if name.startswith("loss") and not name.endswith(main)),
+    ]
     if len(steps) < 2 or not shown:
         return None
-    figure, axes = _panels([name.replace("_", " ") for name in shown])
+    figure, axes = _panels([name.replace("_", " ")[-36:] for name in shown])
     for axis, name in zip(axes, shown):
-        axis.plot(*zip(*sorted((step, v[name]) for step, v in steps.items() if name in v)))
+        axis.plot(*zip(*sorted((step, v[name]) for step, v in steps.items() if name in v)), ".-")
     return figure

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from sfod.data.classes import Labels
-from sfod.errors import SfodError
+from sfod.errors import SfodError, printable
 from sfod.evaluation import SCORERS
 from sfod.files import read_json, write_text
 from sfod.progress import console
@@ -103,6 +103,6 @@ def show(title: str, rows: Rows) -> None:
     for index, heading in enumerate(rows[0]):
         table.add_column(heading, justify="right" if index else "left")
     for row in rows[1:]:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     console.print(f"\n{title}", style="bold")
     console.print(table, soft_wrap=False)

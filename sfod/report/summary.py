@@ -14,6 +14,7 @@ from sfod.errors import some
 from sfod.evaluation import Detections
 from sfod.methods import Domains
 from sfod.methods.base import evaluating
+from sfod.methods.guard import describe_candidate
 from sfod.report.drawing import SHOWN_SCORE, draw_output, to_picture
 from sfod.report.page import RunSummary
 from sfod.report.results import comparison
@@ -42,13 +43,19 @@ def summarize(
             "skipped steps": str(outcome.failed_steps),
         }
     )
+    if outcome.guard and (scores := outcome.guard.candidates.scores):
+        shipped = outcome.guard.candidates.best_step
+        summary.candidates = [["", "AP50 against the teacher", ""]] + [
+            [describe_candidate(step), f"{score:.1f}", "shipped" if step == shipped else ""]
+            for step, score in scores.items()
+        ]
     figures: list[list[dict[str, float]]] = []  # by image, then model
     for batch in domains.deployed.survey(min(_SAMPLE, cfg.SFOD.SURVEY_IMAGES), 1):
         with evaluating(outcome.learner):
             found = {name: model(batch)[0] for name, model in models.items()}
         figures.append([_figures(output, classes) for output in found.values()])
         if len(summary.examples) < _EXAMPLES:
-            image = read_image(batch[0]["file_name"])
+            image = read_image(batch[0]["file_name"], domains.deployed.pixel_range)
             pictures = {name: draw_output(image, x, classes, 640) for name, x in found.items()}
             summary.examples.append((Path(batch[0]["file_name"]).name, pictures))
     means = {

@@ -1,6 +1,5 @@
 """BDD100K in its 2018, 2020 and one-file-an-image releases, all of them Scalabel JSON."""
 
-import codecs
 import logging
 import os
 import sys
@@ -8,15 +7,22 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-import ijson
-
 from sfod.data.cache import cached
-from sfod.data.dataset import CROWD, OBJECT, Box, Dataset, Frame, download_advice, require
+from sfod.data.dataset import (
+    CROWD,
+    OBJECT,
+    Box,
+    Dataset,
+    Frame,
+    download_advice,
+    require,
+    stated_size,
+)
 from sfod.data.images import SUFFIXES, list_files, list_images
 from sfod.data.readers.cityscapes import THINGS
-from sfod.data.readers.common import reading
+from sfod.data.readers.common import locate_all, reading
 from sfod.errors import SfodError
-from sfod.files import read_json
+from sfod.files import json_layout, read_json, stream_json
 from sfod.progress import track
 
 logger = logging.getLogger(__name__)
@@ -34,13 +40,15 @@ def entry_boxes(entry: Mapping[str, Any]) -> Iterator[tuple[Box, Mapping[str, An
 
 
 class Scalabel(Dataset):
-    """Labels in one JSON list or a folder of JSON files, for the images in one folder.
+    """Labels for the images in one folder: a JSON list of frames, an object that holds that list
+    as `frames`, or a folder with a JSON file for each image.
 
     Args:
         time_of_day: keep only the frames with this `timeofday`.
     """
 
     classes = tuple(THINGS.values())
+    clipped = True
     fallbacks: ClassVar[Mapping[str, tuple[str, int]]] = {
         "van": ("car", OBJECT),
         "caravan": ("car", OBJECT),
@@ -83,7 +91,11 @@ class Scalabel(Dataset):
         def parse() -> list[Frame]:
             with reading(self.labels, "BDD100K (Scalabel) JSON"):
                 return [
-                    Frame.of(_file_name(entry), (b for b, _ in entry_boxes(entry)) if boxes else ())
+                    Frame.of(
+                        entry_file(entry),
+                        (box for box, _ in entry_boxes(entry)) if boxes else (),
+                        size=stated_size(entry.get("size") or {}),
+                    )
                     for entry in track(self._entries(sources), "Reading labels")
                     if self.time_of_day in (None, (entry.get("attributes") or {}).get("timeofday"))
                 ]
@@ -91,26 +103,26 @@ class Scalabel(Dataset):
         frames = cached(f"scalabel {self.time_of_day} {boxes}", sources, parse)
         if not frames:
             raise SfodError(f"{self.labels} lists no {self.time_of_day or 'labelled'} frame.")
-        for frame in frames:
-            frame.file_name = os.path.join(self.images, frame.file_name)
+        files = locate_all(self.images, [frame.file_name for frame in frames], self.labels)
+        for frame, file in zip(frames, files):
+            frame.file_name = file
         return frames
 
     def _entries(self, sources: list[Path]) -> Iterator[Mapping[str, Any]]:
         if self.labels.is_dir():
-            yield from map(read_json, sources)
-            return
-        with self.labels.open("rb") as file:  # a gigabyte: one entry at a time
-            if file.read(3) != codecs.BOM_UTF8:
-                file.seek(0)
-            try:
-                yield from ijson.items(file, "item", use_float=True)
-            except ijson.JSONError as error:
-                raise ValueError(str(error).splitlines()[0]) from error
+            return map(read_json, sources)
+        return stream_frames(self.labels)
 
 
-def _file_name(entry: Mapping[str, Any]) -> str:
-    name = entry["name"]
-    return name if name.lower().endswith(SUFFIXES) else f"{name}.jpg"
+def stream_frames(path: Path) -> Iterator[Mapping[str, Any]]:
+    """The frames of a Scalabel file, one at a time, since it may take a gigabyte."""
+    return stream_json(path, "item" if json_layout(path, ["frames"]) == "list" else "frames.item")
+
+
+def entry_file(entry: Mapping[str, Any]) -> str:
+    """The image of a Scalabel frame. A video's frames may lie in a folder of its name."""
+    name = entry["name"] if entry["name"].lower().endswith(SUFFIXES) else f"{entry['name']}.jpg"
+    return f"{entry['videoName']}/{name}" if entry.get("videoName") else name
 
 
 class BDD100K(Scalabel):

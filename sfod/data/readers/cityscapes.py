@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -87,10 +88,7 @@ class Cityscapes(Dataset):
                 return list(track(pool.map(_read_instances, masks), "Reading masks", len(masks)))
 
         by_mask = dict(zip(masks, cached("cityscapes", masks, read)))
-        return [
-            Frame(name, by_mask[mask].boxes, by_mask[mask].names, by_mask[mask].kinds)
-            for name, mask in labels.items()
-        ]
+        return [replace(by_mask[mask], file_name=name) for name, mask in labels.items()]
 
 
 def _read_instances(path: Path) -> Frame:
@@ -103,7 +101,7 @@ def _read_instances(path: Path) -> Frame:
         if label in THINGS:
             x, y = xs[ids == value], ys[ids == value]
             boxes.append(((x.min(), y.min(), x.max() + 1, y.max() + 1), THINGS[label], kind))
-    return Frame.of(path, boxes)
+    return Frame.of(path, boxes, size=(values.shape[0], values.shape[1]))
 
 
 class CityscapesSegmentation(Cityscapes):

@@ -1,10 +1,10 @@
 """COCO JSON."""
 
 from collections import defaultdict
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
-from sfod.data.dataset import CROWD, OBJECT, Box, Dataset, Frame
-from sfod.data.readers.common import reading
+from sfod.data.dataset import CROWD, OBJECT, Box, Dataset, Frame, stated_size
+from sfod.data.readers.common import as_id, locate, locate_all, reading
 from sfod.errors import SfodError
 from sfod.files import read_json
 
@@ -25,10 +25,12 @@ class Coco(Dataset):
         self.content = read_json(self.labels)
         with reading(self.labels, "COCO JSON"):
             self.categories = {
-                str(category["id"]): str(category["name"]).strip()
+                as_id(category["id"]): str(category["name"]).strip()
                 for category in self.content.get("categories", ())
             }
-            self.names = [image["file_name"].replace("\\", "/") for image in self.content["images"]]
+            if len(self.categories) < len(self.content.get("categories", ())):
+                raise ValueError("it gives one id to two categories")
+            self.names = [str(image["file_name"]) for image in self.content["images"]]
         self.classes = list(dict.fromkeys(self.categories.values()))
         self.images = Path(images) if images else self._find_images()
 
@@ -40,32 +42,32 @@ class Coco(Dataset):
             base / sub for base in (here, here.parent) for sub in (*splits, "", "images", "data")
         ]
         sample = self.names[:: max(len(self.names) // 8, 1)]
-        for strip in (False, True):  # labelling tools write paths of their own machine
-            for folder in folders:
-                if any(
-                    (folder / (PureWindowsPath(n).name if strip else n)).is_file() for n in sample
-                ):
-                    self.names = [PureWindowsPath(n).name if strip else n for n in self.names]
-                    return folder
+        for folder in folders:
+            if any((folder / name.replace("\\", "/")).is_file() for name in sample):
+                return folder
+        for folder in folders:
+            if any(Path(locate(folder, name)).is_file() for name in sample):
+                return folder
         return here
 
     def files(self) -> list[str]:
-        return [str(self.images / name) for name in self.names]
+        return locate_all(self.images, self.names, self.labels)
 
     def frames(self) -> list[Frame]:
         boxes: dict[str, list[Box]] = defaultdict(list)
         with reading(self.labels, "COCO JSON"):
             for label in self.content["annotations"]:
                 x, y, width, height = map(float, label["bbox"])
-                if str(label["category_id"]) not in self.categories:
+                if (name := self.categories.get(as_id(label["category_id"]))) is None:
                     raise ValueError(f"category {label['category_id']} is not among its categories")
-                name = self.categories[str(label["category_id"])]
-                kind = CROWD if int(label.get("iscrowd") or 0) else OBJECT
-                boxes[str(label["image_id"])].append(((x, y, x + width, y + height), name, kind))
-            ids = [image["id"] for image in self.content["images"]]
-        known = set(map(str, ids))
-        if len(known) < len(ids):
+                kind = CROWD if float(label.get("iscrowd") or 0) else OBJECT
+                boxes[as_id(label["image_id"])].append(((x, y, x + width, y + height), name, kind))
+            ids = [as_id(image["id"]) for image in self.content["images"]]
+            sizes = [stated_size(image) for image in self.content["images"]]
+        if len(set(ids)) < len(ids):
             raise SfodError(f"{self.labels} gives one id to two images.")
-        if stray := sorted(set(boxes) - known):
+        if stray := sorted(set(boxes) - set(ids)):
             raise SfodError(f"{self.labels} has boxes for image id {stray[0]}, but no such image.")
-        return [Frame.of(name, boxes[str(i)], i) for name, i in zip(self.files(), ids)]
+        return [
+            Frame.of(file, boxes[i], i, size) for file, i, size in zip(self.files(), ids, sizes)
+        ]

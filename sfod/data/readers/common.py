@@ -1,8 +1,10 @@
 """What several readers share."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from sfod.data.images import SUFFIXES, list_files
 from sfod.errors import SfodError
@@ -36,3 +38,39 @@ def images_by_stem(folders: Iterable[Path]) -> dict[str, list[Path]]:
         if found:
             break
     return found
+
+
+def as_id(value: Any) -> str:
+    """An id as text. Spreadsheets and pandas write the id 1 as 1.0."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def path_endings(name: str) -> list[str]:
+    """A path from any system, and then that path without its first folder, its second, and so on.
+
+    Labelling tools write the paths of their own machine, of which only the end may still hold.
+    """
+    parts = name.replace("\\", "/").split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def locate(folder: Path, name: str) -> str:
+    """The file under `folder` at the longest of `path_endings(name)`; else where `name` points."""
+    paths = [os.path.join(folder, ending) for ending in path_endings(name)]
+    return next(filter(os.path.isfile, paths), paths[0]) if len(paths) > 1 else paths[0]
+
+
+def locate_all(folder: Path, names: list[str], labels: Path) -> list[str]:
+    """`locate` for each name in the file `labels`. Different names must be different files."""
+    files = [locate(folder, name) for name in names]
+    owners: dict[str, str] = {}
+    for name, file in zip(names, files):
+        if owners.setdefault(file, name) != name:
+            raise SfodError(f"{labels} names {owners[file]} and {name}, but only {file} is there.")
+    return files
+
+
+def rename_folder(path: Path, old: str, new: str) -> Path | None:
+    """`path` with its last folder named `old` renamed, if it has one."""
+    places = [index for index, part in enumerate(path.parts) if part == old]
+    return Path(*path.parts[: places[-1]], new, *path.parts[places[-1] + 1 :]) if places else None

@@ -14,8 +14,9 @@ from sfod.data.dataset import (
     download_advice,
     require,
 )
-from sfod.data.images import list_images
+from sfod.data.images import list_files, list_images
 from sfod.data.readers.common import reading, text_lines
+from sfod.errors import SfodError, some
 
 
 class Kitti(Dataset):
@@ -27,6 +28,7 @@ class Kitti(Dataset):
 
     classes = ("Car", "Van", "Truck", "Pedestrian", "Person_sitting", "Cyclist", "Tram", "Misc")
     optional = classes
+    clipped = True
     fallbacks: ClassVar[Mapping[str, tuple[str, int]]] = {
         "Van": ("car", DIFFICULT),
         "Person_sitting": ("person", DIFFICULT),
@@ -41,7 +43,11 @@ class Kitti(Dataset):
         return [str(p) for p in list_images(require(self.root / "image_2", "KITTI images", advice))]
 
     def frames(self) -> list[Frame]:
-        return [Frame.of(name, self._boxes(Path(name).stem)) for name in self.files()]
+        files = self.files()
+        stems = {Path(name).stem for name in files}
+        if stray := [p for p in list_files(self.root / "label_2", [".txt"]) if p.stem not in stems]:
+            raise SfodError(f"No image in {self.root / 'image_2'} is named like {some(stray, 3)}.")
+        return [Frame.of(name, self._boxes(Path(name).stem)) for name in files]
 
     def _boxes(self, stem: str) -> list[Box]:
         advice = download_advice("data_object_label_2.zip")

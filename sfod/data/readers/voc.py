@@ -1,10 +1,11 @@
 """Pascal VOC XML, as in Sim10k, Clipart and LabelImg's output."""
 
+import re
 from functools import cached_property
 from pathlib import Path
 from xml.etree import ElementTree
 
-from sfod.data.dataset import DIFFICULT, OBJECT, Box, Dataset, Frame, require
+from sfod.data.dataset import DIFFICULT, OBJECT, Box, Dataset, Frame, require, stated_size
 from sfod.data.images import list_files
 from sfod.data.readers.common import images_by_stem, reading
 from sfod.errors import SfodError
@@ -17,28 +18,19 @@ class Voc(Dataset):
     Args:
         root: a folder with `Annotations`, or any folder of XML files with the images in or
             beside it.
-        split: a list in `ImageSets/Main` to keep. By default, every XML file.
+        listing: a list under `ImageSets` of the images to keep. By default, every XML file.
     """
 
-    def __init__(self, root: str | Path, split: str | None = None) -> None:
-        self.root, self.split = require(Path(root), "the VOC data set"), split
+    def __init__(self, root: str | Path, listing: Path | None = None) -> None:
+        self.root, self.listing = require(Path(root), "the VOC data set"), listing
 
     @cached_property
     def _pairs(self) -> dict[Path, Path]:
         """Label file -> image."""
         labels = list_files(self.root, [".xml"])
-        if self.split:
-            listing = require(self.root / "ImageSets" / "Main" / f"{self.split}.txt", "the split")
-            by_stem = {path.stem: path for path in labels}
-            stems = filter(None, map(str.strip, read_text(listing).splitlines()))
-            folder = self.root / "Annotations"
-            labels = [
-                by_stem.get(s) or require(folder / f"{s}.xml", "a listed label") for s in stems
-            ]
-        beside = self.root.absolute().parent
-        images = images_by_stem(
-            base / sub for base in (self.root, beside) for sub in ("JPEGImages", "images", "")
-        )
+        if self.listing:
+            labels = self._listed(self.listing, {path.stem: path for path in labels})
+        images = images_by_stem(self._image_folders())
         pairs = {}
         for label in labels:
             named = images.get(label.stem, [])
@@ -50,14 +42,32 @@ class Voc(Dataset):
             pairs[label] = named[likeness.index(max(likeness))]
         return pairs
 
+    def _listed(self, listing: Path, by_stem: dict[str, Path]) -> list[Path]:
+        """A class's own list, such as car_val.txt, follows each name with 1, 0 or -1."""
+        labels = []
+        for line in filter(None, map(str.strip, read_text(listing).splitlines())):
+            name = re.sub(r"\s+(-1|0|1)$", "", line)
+            found = by_stem.get(line) or by_stem.get(name) or by_stem.get(Path(name).stem)
+            labels.append(
+                found or require(self.root / "Annotations" / f"{name}.xml", "a listed label")
+            )
+        return labels
+
+    def _image_folders(self) -> list[Path]:
+        """Where the images may be, likeliest first. Those of labels/test lie in images/test."""
+        root, names = self.root.absolute(), ("JPEGImages", "images")
+        inside = [root / name for name in (*names, "")]
+        twins = [root.parent.parent / name / root.name for name in names]
+        return [*inside, *twins, *(root.parent / name for name in (*names, ""))]
+
     def files(self) -> list[str]:
         return [str(image) for image in self._pairs.values()]
 
     def frames(self) -> list[Frame]:
-        return [Frame.of(image, _read_boxes(label)) for label, image in self._pairs.items()]
+        return [_read_frame(label, image) for label, image in self._pairs.items()]
 
 
-def _read_boxes(path: Path) -> list[Box]:
+def _read_frame(path: Path, image: Path) -> Frame:
     boxes: list[Box] = []
     with reading(path, "VOC XML"):
         root = ElementTree.fromstring(path.read_bytes())
@@ -69,7 +79,8 @@ def _read_boxes(path: Path) -> list[Box]:
             difficult = thing.findtext("difficult", "").strip().lower() in ("1", "1.0", "true")
             kind = DIFFICULT if difficult else OBJECT
             boxes.append(((x1 - 1, y1 - 1, x2, y2), _text(thing, "name"), kind))  # counted from 1
-    return boxes
+        size = stated_size({side.tag: (side.text or "").strip() for side in root.findall("size/*")})
+    return Frame.of(image, boxes, size=size)
 
 
 def _text(element: ElementTree.Element, path: str) -> str:

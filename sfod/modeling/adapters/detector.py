@@ -1,6 +1,8 @@
 """What the adapters of detectors share. A site is a box."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,10 +14,25 @@ from torch import Tensor
 from torchvision.ops import box_area, box_iou
 
 from sfod.data.loader import Input
+from sfod.errors import SfodError
 from sfod.losses import Rows
 from sfod.modeling.adapters.base import Pass
 
 MATCH_IOU = 0.5
+_STOCK_LOSSES = re.compile(r"loss_(cls|box_reg|rpn_cls|rpn_loc)(_stage\d+)?")
+
+
+@contextmanager
+def boxes_only(heads: Any) -> Iterator[None]:
+    """Switch off the mask and keypoint heads, for which there are no labels."""
+    on = [name for name in ("mask_on", "keypoint_on") if getattr(heads, name, False)]
+    for name in on:
+        setattr(heads, name, False)
+    try:
+        yield
+    finally:
+        for name in on:
+            setattr(heads, name, True)
 
 
 @dataclass(eq=False)
@@ -34,6 +51,22 @@ class BoxOutputs:
     logits: Tensor
     features: Tensor
     deltas: Tensor
+
+
+@dataclass
+class StageOutputs:
+    """What one stage of a box head predicts.
+
+    Attributes:
+        boxes: each image's [n, 4] in view pixels, which the `outputs` are for.
+        box_coder: the `Box2BoxTransform` of its deltas.
+        min_iou: the overlap from which this stage takes a box for an object.
+    """
+
+    boxes: list[Tensor]
+    outputs: BoxOutputs
+    box_coder: Any
+    min_iou: float
 
 
 def best_overlap(boxes: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
@@ -87,6 +120,27 @@ class DetectorPass(Pass):
         """
         raise NotImplementedError
 
+    def stages(self, boxes: list[Tensor]) -> list[StageOutputs]:
+        """The box head on `boxes` in view pixels. A cascade refines them from stage to stage."""
+        sites = BoxSites([self.to_plain(x, i) for i, x in enumerate(boxes)], None, [])
+        return [StageOutputs(boxes, self.predict(sites), self.box_coder, MATCH_IOU)]
+
+    def custom_losses(self, objects: list[Instances]) -> dict[str, Tensor]:
+        """The losses that a user's subclass adds in its `forward`, which `box_losses` bypasses."""
+        parts = (self.model, getattr(self.model, "roi_heads", self.model))
+        if all(type(part).forward.__module__.startswith("detectron2.") for part in parts):
+            return {}
+        inputs = [{"image": x, "instances": truth} for x, truth in zip(self.images, objects)]
+        try:
+            with boxes_only(parts[1]):
+                losses = type(self.model).forward(self.model, inputs)
+        except (KeyError, AttributeError) as error:
+            raise SfodError(
+                f"sfod cannot train the losses of {type(self.model).__name__}: its forward needs "
+                f"more than an image, boxes and classes ({error})."
+            ) from error
+        return {name: x for name, x in losses.items() if not _STOCK_LOSSES.fullmatch(name)}
+
     def sites(self, windows: Tensor, count: int) -> BoxSites:
         boxes, indices = [], []
         for i, (found, window) in enumerate(zip(self.candidates(count), windows)):
@@ -132,4 +186,4 @@ class DetectorPass(Pass):
             taught = (target.gt_classes >= 0) & (boxes.area() > 0.5 * box_area(whole))
             objects.append(Instances(size, gt_boxes=boxes, gt_classes=target.gt_classes)[taught])
             ignored.append(boxes.tensor[~taught & boxes.nonempty()])
-        return self.box_losses(objects, ignored, heads)
+        return self.box_losses(objects, ignored, heads) | self.custom_losses(objects)

@@ -1,7 +1,6 @@
 """Faster, Mask, Keypoint and Cascade R-CNN, on a pyramid or a single map."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +15,9 @@ from sfod.modeling.adapters.detector import (
     BoxOutputs,
     BoxSites,
     DetectorPass,
+    StageOutputs,
     best_overlap,
+    boxes_only,
 )
 from sfod.registry import ADAPTERS
 
@@ -28,15 +29,10 @@ def _first(stages: Any) -> Any:
     return stages[0] if isinstance(stages, nn.ModuleList) else stages
 
 
-@contextmanager
-def _boxes_only(heads: Any) -> Iterator[None]:
-    """Mask and keypoint heads have no labels here. They keep their weights."""
-    on = [name for name in ("mask_on", "keypoint_on") if getattr(heads, name, False)]
-    vars(heads).update(dict.fromkeys(on, False))
-    try:
-        yield
-    finally:
-        vars(heads).update(dict.fromkeys(on, True))
+def dense_heads(model: Any) -> list[str]:
+    """Those of "mask" and "keypoint" for which a model has a head of detectron2's kind."""
+    heads = getattr(model, "roi_heads", None)
+    return [x for x in ("mask", "keypoint") if hasattr(getattr(heads, f"{x}_head", None), "layers")]
 
 
 @ADAPTERS.register("GeneralizedRCNN")
@@ -80,15 +76,62 @@ class RCNNPass(DetectorPass):
         heads = self.model.roi_heads
         return heads.pooler if hasattr(heads, "res5") else heads.box_pooler
 
+    def _stage(self, boxes: list[Boxes], head: Any, predictor: Any) -> BoxOutputs:
+        heads = self.model.roi_heads
+        features = head(self._pooler([self.maps[name] for name in heads.in_features], boxes))
+        features = features.mean(dim=(2, 3)) if hasattr(heads, "res5") else features.flatten(1)
+        logits, deltas = predictor(features)
+        return BoxOutputs(logits.float(), features, deltas.float().unflatten(1, (-1, 4)))
+
+    def stages(self, boxes: list[Tensor]) -> list[StageOutputs]:
+        heads = self.model.roi_heads
+        if not isinstance(heads.box_predictor, nn.ModuleList):
+            return super().stages(boxes)
+        stages: list[StageOutputs] = []
+        for head, predictor, matcher in zip(
+            heads.box_head, heads.box_predictor, heads.proposal_matchers
+        ):
+            if stages:
+                boxes = self._refined(stages[-1])
+            outputs = self._stage([Boxes(x) for x in boxes], head, predictor)
+            coder, min_iou = predictor.box2box_transform, matcher.thresholds[1]
+            stages.append(StageOutputs(boxes, outputs, coder, min_iou))
+        return stages
+
+    def _refined(self, stage: StageOutputs) -> list[Tensor]:
+        """A cascade stage's boxes, moved by its deltas. A box that would vanish stays as it is."""
+        refined = []
+        deltas = stage.outputs.deltas.detach()[:, 0].split([len(x) for x in stage.boxes])
+        for old, delta, size in zip(stage.boxes, deltas, self.sizes):
+            new = Boxes(stage.box_coder.apply_deltas(delta, old).nan_to_num())
+            new.clip(size)
+            refined.append(new.tensor.where(new.nonempty()[:, None], old))
+        return refined
+
     def _head(self, boxes: list[Boxes]) -> BoxOutputs:
         heads = self.model.roi_heads
-        pooled = self._pooler([self.maps[name] for name in heads.in_features], boxes)
-        if hasattr(heads, "res5"):
-            features = heads.res5(pooled).mean(dim=(2, 3))
-        else:
-            features = _first(heads.box_head)(pooled).flatten(1)
-        logits, deltas = _first(heads.box_predictor)(features)
-        return BoxOutputs(logits.float(), features, deltas.float().unflatten(1, (-1, 4)))
+        if not isinstance(heads.box_predictor, nn.ModuleList):
+            head = heads.res5 if hasattr(heads, "res5") else heads.box_head
+            return self._stage(boxes, head, heads.box_predictor)
+        # As at test time, a cascade's probabilities are the mean of its stages'.
+        stages = [stage.outputs for stage in self.stages([x.tensor for x in boxes])]
+        log_probs = torch.stack([stage.logits.log_softmax(dim=1) for stage in stages])
+        logits = log_probs.logsumexp(dim=0) - math.log(len(stages))
+        return BoxOutputs(logits, stages[0].features, stages[0].deltas)
+
+    def dense_logits(self, boxes: list[Boxes]) -> dict[str, Tensor]:
+        """The outputs [R, K, S, S] of the "mask" and "keypoint" heads on `boxes` in view pixels."""
+        heads, logits = self.model.roi_heads, {}
+        for name in dense_heads(self.model):
+            if hasattr(heads, "res5"):
+                features = heads.res5(
+                    heads.pooler([self.maps[x] for x in heads.in_features], boxes)
+                )
+            else:
+                maps = [self.maps[x] for x in getattr(heads, f"{name}_in_features")]
+                features = getattr(heads, f"{name}_pooler")(maps, boxes)
+            logits[name] = getattr(heads, f"{name}_head").layers(features).float()
+        return logits
 
     @cached_property
     def _on_proposals(self) -> BoxOutputs:
@@ -121,7 +164,7 @@ class RCNNPass(DetectorPass):
     def detections(self) -> list[Instances]:
         heads = self.model.roi_heads
         if isinstance(heads.box_predictor, nn.ModuleList):
-            with _boxes_only(heads):
+            with boxes_only(heads):
                 return heads(self.padded, self.maps, self._proposals)[0]
         predictions = (self._on_proposals.logits, self._on_proposals.deltas.flatten(1))
         return heads.box_predictor.inference(predictions, self._proposals)[0]
@@ -146,5 +189,5 @@ class RCNNPass(DetectorPass):
             boxes = found.proposal_boxes.tensor
             on_object = best_overlap(boxes, truth.gt_boxes.tensor)[0] >= MATCH_IOU
             proposals.append(found[on_object | (best_overlap(boxes, regions)[0] < MATCH_IOU)])
-        with _boxes_only(self.model.roi_heads):
+        with boxes_only(self.model.roi_heads):
             return losses | self.model.roi_heads(self.padded, self.maps, proposals, objects)[1]

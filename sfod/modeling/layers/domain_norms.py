@@ -12,8 +12,8 @@ from sfod.data.loader import Input
 from sfod.errors import SfodError
 from sfod.losses import Rows, entropy
 from sfod.modeling.batch import Batch
-from sfod.modeling.consensus import merge_outputs
 from sfod.modeling.domain_norm import DomainNorm
+from sfod.modeling.fusion import merge_outputs
 from sfod.modeling.layers.base import Layer, Outputs, Predict
 from sfod.modeling.layers.style import style_of
 from sfod.modeling.norms import NO_STATISTICS, backbone_layers

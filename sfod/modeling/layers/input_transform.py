@@ -17,6 +17,8 @@ class InputTransform(Layer):
     r is `depth` 3×3 convolutions with group norm. Its size is sfod's choice, not the paper's.
     """
 
+    needs = ("colour",)
+
     def __init__(self, model: Any, batch: Batch, channels: int = 8, depth: int = 3) -> None:
         super().__init__()
         self.batch, self.network = batch, nn.Sequential()

@@ -22,7 +22,7 @@ class DomainPrototypes(Layer):
     embedding is a small network, and the MLP is a residual that starts at zero.
     """
 
-    tasks, needs = ("classification",), ("domains", "domain pairs")
+    tasks, needs = ("classification",), ("domains", "domain pairs", "colour")
 
     def __init__(
         self, model: Any, batch: Batch, feature_dim: int, width: int = 32, companions: int = 32

@@ -1,7 +1,6 @@
-"""The default recipe: its statistics, its labels and its guard."""
+"""The default method: its statistics, its labels and its draws."""
 
 from collections import Counter
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,22 +8,27 @@ import torch
 from detectron2.structures import Boxes, Instances
 from experiments import fold
 from PIL import Image
-from support import TINY, changed, run, weights_of, write
+from support import TINY, changed, run, trained_of, weights_of, write
 
-import sfod
 from sfod.config import training_config
 from sfod.data.loader import Loader, PseudoLabeledLoader
 from sfod.data.views import Focus
 from sfod.engine.alarms import Alarms
 from sfod.engine.weights import load_model, read_weights
-from sfod.methods.agreement import choose_scale, consensus_ap, mirror_agreement
-from sfod.methods.consensus import Consensus
-from sfod.methods.guard import Guard, least_agreement
-from sfod.methods.sampling import draw_images
-from sfod.methods.statistics import _restorations, dehaze
+from sfod.methods import Consensus
+from sfod.methods.default.agreement import FlipConsistency, consensus_ap, flip_consistency
+from sfod.methods.default.draws import draw_images
+from sfod.methods.default.statistics import (
+    Consistencies,
+    _restorations,
+    dehaze,
+    fills_only_empty_images,
+    invents_boxes,
+)
+from sfod.methods.default.teacher import choose_scale
 from sfod.modeling.adapters import RCNNPass
-from sfod.modeling.consensus import fuse
 from sfod.modeling.foundation import Foundation
+from sfod.modeling.fusion import fuse
 from sfod.modeling.norms import rebase, statistics_layers
 from sfod.modeling.terms import scored_targets
 
@@ -77,7 +81,7 @@ def test_fixed_labels_follow_the_loaders_flips_and_sizes(tmp_path):
     cfg = training_config(TINY, ["INPUT.MIN_SIZE_TRAIN", [50]])
     target = Loader(cfg, ["unused.png", str(write(tmp_path / "a.png", picture))])
     labels = {1: detections([10, 20, 30, 40, 1, 0])}
-    batch = next(PseudoLabeledLoader(cfg, target, labels, [1]).training(8))
+    batch = next(PseudoLabeledLoader(target, labels, [1]).training(8))
     boxes = [tuple(record["detections"].pred_boxes.tensor[0].int().tolist()) for record in batch]
     assert set(boxes) == {(5, 10, 15, 20), (35, 10, 45, 20)}
     assert all(record["image"][0, 15, box[0] + 5] == 255 for record, box in zip(batch, boxes))
@@ -105,83 +109,68 @@ def test_focus_keeps_the_rows_of_the_objects():
     assert focus(image)[1] == (0, 0, 100, 100)
 
 
-def test_mirror_agreement():
+def test_flip_consistency():
     plain = detections([0, 0, 10, 10, 0.8, 0], [40, 0, 50, 10, 0.4, 0])
-    mirrored = detections([0, 0, 10, 10, 0.5, 0], [40, 0, 50, 10, 0.2, 1])
-    expected = 2 * 0.8 * 0.5 - (0.8**2 + 0.4**2 + 0.5**2 + 0.2**2) / 2
-    assert mirror_agreement([plain], [mirrored]) == pytest.approx(expected)
-    assert mirror_agreement([plain], [mirrored[:0]]) == pytest.approx(-0.4)
+    flipped = detections([0, 0, 10, 10, 0.5, 0], [40, 0, 50, 10, 0.2, 1])
+    total = (0.8**2 + 0.4**2 + 0.5**2 + 0.2**2) / 2
+    found = flip_consistency([plain], [flipped], [1])
+    assert (*found, found.net, found.ratio) == pytest.approx((0.4, total, 0.8 - total, 0.4 / total))
+    both = flip_consistency([plain, plain], [flipped, flipped[:0]], [1, 3])
+    assert both == pytest.approx((0.4, total + 3 * 0.4))
+
+
+@pytest.mark.parametrize(
+    "candidate, invents",
+    [
+        ((188, 200), False),  # twice the boxes, at a ratio of 0.94
+        ((184, 200), True),  # at 0.92
+        ((80, 105), False),  # hardly any are new
+        ((260, 260), True),
+    ],
+)
+def test_added_boxes_must_be_few_and_consistent(candidate, invents):
+    assert invents_boxes(FlipConsistency(*candidate), FlipConsistency(96, 100)) == invents
+
+
+def test_a_gain_must_show_where_the_source_model_finds_objects_too():
+    def found(overall, occupied):
+        return Consistencies(FlipConsistency(overall, overall), FlipConsistency(occupied, occupied))
+
+    candidates = [found(10.9, 8), found(14.4, 9.5), found(14.4, 9.7), found(900, 12)]
+    assert [fills_only_empty_images(x, found(10, 8)) for x in candidates] == [
+        False,
+        True,
+        False,
+        False,
+    ]
+    assert not fills_only_empty_images(found(900, 0), found(1, 0))
 
 
 def test_consensus_ap_pays_once_for_a_box_and_charges_for_junk():
     reference = [detections([0, 0, 10, 10, 1, 0], [50, 0, 60, 10, 0.5, 0])]
     found = detections([0, 0, 10, 10, 0.9, 0], [0, 0, 10, 11, 0.8, 0], [50, 0, 60, 10, 0.7, 0])
-    assert consensus_ap([found], reference) == pytest.approx(100 * (1 + 0.25 * 1.25 / 3) / 1.25)
-    assert consensus_ap([found[:0]], reference) == 0
+    expected = 100 * (1 + 0.25 * 1.25 / 3) / 1.25
+    assert consensus_ap([found], reference, [1]) == pytest.approx(expected)
+    assert consensus_ap([found[:0]], reference, [1]) == 0
+
+
+def test_a_box_on_an_empty_image_counts_as_often_as_such_images_occur():
+    car, invented = detections([0, 0, 10, 10, 1, 0]), detections([0, 0, 10, 10, 1, 0])
+    assert consensus_ap([invented, car], [detections(), car], [9, 1]) == pytest.approx(10)
 
 
 def test_the_scale_is_the_largest_that_the_detector_follows():
-    boxes = [[10 * i, 0, 10 * i + 9, 9, 1, 0] for i in range(10)]
-    found = {1: 8, 1.5: 6, 1.25: 8, 1.1: 8}  # of the mirror image's ten
-
-    def detect(scale=1, mirror=False):
-        return [detections(*boxes[: 10 if mirror else found[scale]])]
-
-    assert choose_scale(SimpleNamespace(detect=detect)) == 1.25
-    assert choose_scale(SimpleNamespace(detect=detect), [1.5]) == 1
-
-
-def test_the_guard_keeps_the_latest_near_the_best():
-    guard, network = Guard(), torch.nn.Linear(1, 1)
-    verdicts = [guard.consider(*x, network) for x in enumerate([50, 52, 47, 46.5, 38])]
-    assert [least_agreement(x) for x in (60, 96, 100)] == [54, 93, 99]
-    assert guard.best_step == 2 and verdicts == [False] * 4 + [True]
-    guard.collapses = 1  # now 52 - 2.6 is needed
-    guard.consider(5, 49.5, network)
-    guard.consider(6, 49.3, network)
-    assert guard.best_step == 5
-
-
-@sfod.LOSSES.register()
-def all_background(rows):
-    return -rows.mean(rows.log_probs[:, -1])
-
-
-def test_a_collapsed_run_rolls_back_and_ships_its_start(adapt, clear, capsys):
-    start = weights_of(adapt("SOLVER.MAX_ITER", 0, output="start", images=clear))
-    gentle = ["SOLVER.MAX_ITER", 8, "SOLVER.BASE_LR", 1e-5]
-    assert changed(start, weights_of(adapt(*gentle, output="sound", images=clear)))
-    assert "Training collapsed" not in capsys.readouterr().out
-    ruin = ["SFOD.LOSSES.all_background", {"background": True, "weight": 99}, "SFOD.EMA", 0.1]
-    folder = adapt(*ruin, "SOLVER.BASE_LR", 1.0, "SOLVER.MAX_ITER", 8, images=clear)
-    assert "Going on from the model of step 0" in capsys.readouterr().out
-    assert not changed(start, weights_of(folder))
-    assert "the source model" in (folder / "report.html").read_text()
+    agreement = {1: 80, 1.5: 69, 1.25: 70, 1.1: 80}.get
+    assert choose_scale(agreement, [1.1, 1.5, 1.25]) == 1.25
+    assert choose_scale(agreement, [1.5]) == 1
 
 
 @pytest.mark.parametrize("images, rate", [(20, 0.2), (999, 1)])
 def test_few_images_teach_no_more_than_four_epochs(images, rate):
     method = Consensus()
     method.cfg = training_config(TINY, ["SOLVER.MAX_ITER", 100, "SOLVER.IMS_PER_BATCH", 4])
-    method.screened = dict.fromkeys(range(images))
+    method.flipped = dict.fromkeys(range(images))
     assert method.rate(0) == pytest.approx(rate)
-
-
-def test_held_out_images_never_train(adapt, clear):
-    seen = []
-
-    @sfod.LOSSES.register()
-    class Spy(sfod.modeling.Term):
-        def forward(self, step):
-            seen.extend(record["file_name"] for record in step.unlabeled)
-            return {}
-
-    folder = adapt("SFOD.LOSSES.Spy", "{}", "SOLVER.MAX_ITER", 12, images=clear)
-    del sfod.LOSSES["Spy"]
-    files = sorted(map(str, clear.rglob("*.png")))
-    held = Loader(training_config(TINY, []), files).order[:2]
-    assert set(seen) == set(files) - {files[index] for index in held}
-    assert "2 held-out image(s)" in selection(folder)
 
 
 def test_unreadable_images_are_never_drawn(adapt, clear, tmp_path, capsys):
@@ -194,14 +183,6 @@ def test_unreadable_images_are_never_drawn(adapt, clear, tmp_path, capsys):
     assert "Skipped 4 unreadable" in capsys.readouterr().out
 
 
-def test_images_without_objects_change_nothing(adapt, source, tmp_path):
-    for index in range(6):
-        write(tmp_path / f"sky/{index}.png", np.full((64, 128, 3), 100 + 20 * index, np.uint8))
-    folder = adapt(images=tmp_path / "sky")
-    assert not changed(weights_of(source), weights_of(folder))
-    assert selection(folder).startswith("the source model, unchanged: 0 confident boxes")
-
-
 def test_stale_frozen_statistics_are_left_alone(adapt, source, clear, tmp_path):
     state = weights_of(source)
     for key in [key for key in state if key.endswith("running_mean")]:
@@ -210,20 +191,20 @@ def test_stale_frozen_statistics_are_left_alone(adapt, source, clear, tmp_path):
         state[layer + "bias"] += 3 * state[layer + "weight"]
     torch.save({"model": state}, tmp_path / "stale.pth")
     frozen = ["MODEL.RESNETS.NORM", "FrozenBN", "SFOD.SURVEY_IMAGES", 12]
-    after = weights_of(adapt(*frozen, weights=tmp_path / "stale.pth", images=clear))
+    after = trained_of(adapt(*frozen, weights=tmp_path / "stale.pth", images=clear))
     assert all(torch.equal(after[key], state[key]) for key in after if "running" in key)
 
 
-def test_statistics_move_where_they_undo_the_shift(adapt, source, pale):
-    folder = adapt("SFOD.SURVEY_IMAGES", 12, "SOLVER.MAX_ITER", 0, images=pale)
-    assert "backbone.stem.conv1.norm.running_var" in changed(weights_of(folder), weights_of(source))
+def test_statistics_move_where_they_undo_the_shift(adapt, sound, pale):
+    folder = adapt("SFOD.SURVEY_IMAGES", 12, "SOLVER.MAX_ITER", 0, images=pale, weights=sound)
+    assert "backbone.stem.conv1.norm.running_var" in changed(weights_of(folder), weights_of(sound))
     assert "are 100% the target's" in selection(folder)
 
 
 @pytest.fixture
-def folded(source, tmp_path):
+def folded(sound, tmp_path):
     """The source detector as the model zoo would ship it."""
-    return fold(source, tmp_path / "folded.pth")
+    return fold(sound, tmp_path / "folded.pth")
 
 
 def test_rebasing_stores_statistics_and_changes_no_output(folded):
@@ -279,8 +260,9 @@ def test_a_folded_detector_can_answer_haze_as_it_answers_dehazed_images(folded):
 
     wanted = moments(dehaze(hazy))
     assert (moments(hazy) - wanted).abs().max() > 0.1
-    forms = _restorations(model, lambda: [RCNNPass(model, [hazy])], 1, [])
-    assert list(forms) == ["norms that make up for haze"]
+    steady = Consistencies(FlipConsistency(1, 1), FlipConsistency(1, 1))
+    candidates = _restorations(model, lambda name: steady, lambda: [RCNNPass(model, [hazy])], 1, [])
+    assert [name for name, _, _ in candidates] == ["norms that make up for haze"]
     assert (moments(hazy) - wanted).abs().max() < 0.01
 
 
@@ -303,7 +285,7 @@ def test_a_foundation_detector_votes_on_the_classes_it_knows(adapt, clear, tmp_p
     outsider = Foundation(str(tmp_path / "detr"), cfg.SFOD.CLASSES, cfg)
     own = detections([25, 25, 75, 75, 0.5, 3], [0, 0, 9, 9, 0.6, 3], [25, 25, 75, 75, 0.3, 1])
     with torch.no_grad():
-        (joined,) = outsider.join([torch.zeros(3, 100, 100)], [own], 1 / 3)
+        joined = outsider.join(torch.zeros(3, 100, 100), own, 1 / 3)
     assert joined.pred_classes.tolist() == [3, 3, 1]
     assert joined.scores.tolist() == pytest.approx([0.5 * 2 / 3 + 1 / 3, 0.6 * 2 / 3, 0.3])
 

@@ -1,6 +1,6 @@
 """One answer from several: of a detector on several views, or of a model's branches."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -53,21 +53,24 @@ def detect(run: Pass, scale: float = 1.0, mirror: bool = False) -> list[Instance
     ]
     view = type(run)(run.model, [x.flip(2) if mirror else x for x in images], run.windows)
     assert isinstance(view, DetectorPass)
-    return [fit_to(found, size, [-1] * mirror) for found, size in zip(view.detections(), run.sizes)]
+    flips = [-1] if mirror else []
+    return [fit_to(found, size, flips) for found, size in zip(view.detections(), run.sizes)]
 
 
-class Sample:
-    """The detections on views of a few images, each found once. So the model must not change."""
+def pack(detections: Mapping[int, Instances]) -> dict[int, Any]:
+    """Detections by image, as tensors and plain values that a resume file can hold."""
+    return {
+        index: (found.image_size, found.pred_boxes.tensor, found.scores, found.pred_classes)
+        for index, found in detections.items()
+    }
 
-    def __init__(self, runs: Iterable[Pass]) -> None:
-        self.runs = list(runs)
-        self._found: dict[tuple[float, bool], list[Instances]] = {}
 
-    def detect(self, scale: float = 1.0, mirror: bool = False) -> list[Instances]:
-        """`detect`, over all the passes."""
-        if (scale, mirror) not in self._found:
-            self._found[scale, mirror] = [x for r in self.runs for x in detect(r, scale, mirror)]
-        return self._found[scale, mirror]
+def unpack(packed: Mapping[int, Any]) -> dict[int, Instances]:
+    """The inverse of `pack`."""
+    return {
+        index: Instances(size, pred_boxes=Boxes(boxes), scores=scores, pred_classes=classes)
+        for index, (size, boxes, scores, classes) in packed.items()
+    }
 
 
 def merge_outputs(outputs: Sequence[Mapping[str, Any]], weights: Tensor) -> dict[str, Any]:

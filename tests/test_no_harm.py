@@ -1,0 +1,192 @@
+"""The guard, and targets that invite harm. tools/hard_targets.py runs such targets at full size."""
+
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from footage import Generated, Shot, with_sensor_noise, write_coco
+from support import TINY, changed, results_of, run, tasks_of, trained_of, weights_of
+
+import sfod
+from sfod.config import adaptation_config, recipe_names
+from sfod.data.duplicates import Gallery, thumbnail
+from sfod.methods import Domains, build_method
+from sfod.methods.guard import SOURCE, Candidates, required_score
+
+FOOTAGE = Generated()
+
+
+def foggy(shot):
+    return Shot(shot.pixels // 4 + 150, shot.objects)
+
+
+@pytest.fixture(scope="module")
+def targets(tmp_path_factory):
+    """Writes a labelled target on first use, and returns its folder."""
+    root, random = tmp_path_factory.mktemp("targets"), np.random.default_rng(0)
+    shots = {
+        "clear": islice(FOOTAGE.ordinary("train"), 60),
+        "fog": map(foggy, islice(FOOTAGE.ordinary("train"), 60)),
+        "fog_val": map(foggy, islice(FOOTAGE.ordinary("val"), 80)),
+        "fixed": islice(FOOTAGE.fixed_cameras("train", 21), 170),
+        "empty": islice(FOOTAGE.empty("train"), 30),
+        "twins": (
+            with_sensor_noise(shot, random)
+            for shot in islice(FOOTAGE.ordinary("train"), 40)
+            for _ in range(2)
+        ),
+    }
+
+    def folder(name):
+        if not (root / name).exists():
+            write_coco(root / name, shots[name])
+        return root / name
+
+    return folder
+
+
+@pytest.fixture
+def guarded(sound, targets, tmp_path):
+    """Adapts the sound detector, and returns the output folder and why its model was chosen."""
+
+    def call(target, *arguments, output="out"):
+        model = ["--config-file", TINY, "--weights", sound, "--output", tmp_path / output]
+        run("adapt", *model, "--images", targets(target) / "images", *arguments)
+        return tmp_path / output, torch.load(tmp_path / output / "model_final.pth")["selection"]
+
+    return call
+
+
+def test_the_required_score():
+    assert [required_score(0, x, False) for x in (60, 96, 100)] == [54, 93, 99]
+    assert required_score(0, 60, collapsed=True) == 57
+    assert [required_score(x, x, False) for x in (60, 80, 95)] == [58, 80, 96.5]
+
+
+def test_the_latest_candidate_that_is_good_enough_is_kept():
+    candidates, network = Candidates({SOURCE: 40}), torch.nn.Linear(1, 1)
+    collapsed = [candidates.consider(*x, network) for x in enumerate([50, 52, 47, 46.5, 38])]
+    assert candidates.best_step == 2 and collapsed == [False] * 4 + [True]
+    worse = Candidates({SOURCE: 60})
+    assert not worse.consider(0, 57, network) and worse.best_step == SOURCE
+
+
+def test_near_duplicates_allow_for_noise_and_shake_but_not_for_a_new_object():
+    def cells(pixels):
+        return thumbnail(torch.from_numpy(pixels.copy()).permute(2, 0, 1))
+
+    shots, random = list(islice(FOOTAGE.fixed_cameras("train", 10), 16)), np.random.default_rng(0)
+    gallery = Gallery()
+    gallery.add(cells(shots[5].pixels))  # the first camera, without objects
+    assert cells(with_sensor_noise(shots[15], random).pixels) in gallery
+    assert cells(np.pad(shots[15].pixels, [(2, 0), (3, 0), (0, 0)], "edge")[:-2, :-3]) in gallery
+    assert not any(cells(shots[index].pixels) in gallery for index in (0, 10, 6))
+
+
+def test_every_source_free_detection_recipe_is_guarded():
+    source_free = set()
+    for recipe in (name for name in recipe_names() if "detection" in tasks_of(name)):
+        cfg, _ = adaptation_config(TINY, recipe)
+        if not cfg.SFOD.DATA:
+            assert cfg.SFOD.GUARD and build_method(cfg, Domains(None, None)).wants_guard()
+            source_free.add(recipe)
+    assert {"default", "adabn", "mean_teacher", "soap", "tent"} <= source_free
+
+
+SHORT = ["SOLVER.MAX_ITER", 8]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        SHORT,
+        [*SHORT, "SOLVER.BASE_LR", 0.05, "SFOD.NORM.BLEND", 0],
+        [*SHORT, "--method", "mean_teacher"],
+        ["--method", "adabn"],
+        ["--method", "target_norm"],
+    ],
+    ids=["default", "high_rate", "mean_teacher", "adabn", "target_norm"],
+)
+def test_fixed_cameras_that_mostly_see_nothing_keep_the_source_model(guarded, sound, arguments):
+    folder, selection = guarded("fixed", *arguments)
+    assert selection.startswith("the source model, unchanged")
+    assert not changed(weights_of(sound), weights_of(folder))
+    assert not torch.load(folder / "model_final.pth")["layers"]
+
+
+def test_without_the_guard_those_cameras_lose(guarded, targets):
+    scored = ["--dataset", targets("fixed"), "--method", "adabn", "SFOD.GUARD", False]
+    (result,) = results_of(guarded("fixed", *scored)[0]).values()
+    assert result["AP50"] < result["source"]["AP50"] - 2
+
+
+def test_images_without_objects_change_nothing(guarded, sound, capsys):
+    folder, selection = guarded("empty", *SHORT)
+    assert not changed(weights_of(sound), weights_of(folder))
+    assert (
+        "too few objects" in selection
+        and "The source model will be kept" in capsys.readouterr().out
+    )
+
+
+@pytest.mark.parametrize("method", ["default", "mean_teacher", "soap"])
+def test_a_collapsed_run_rolls_back_and_does_no_harm(guarded, targets, method, capsys):
+    ruin = ["SOLVER.BASE_LR", 0.3, "SFOD.OPTIMIZER", "adamw", "SFOD.EMA", 0.1]
+    folder, _ = guarded("clear", "--method", method, "--dataset", targets("twins"), *SHORT, *ruin)
+    assert "Training collapsed by step 2" in capsys.readouterr().out
+    (result,) = results_of(folder).values()
+    assert result["AP50"] > result["source"]["AP50"] - 0.5
+    assert "the source model" in (folder / "report.html").read_text()
+
+
+@pytest.mark.parametrize("method", ["default", "mean_teacher"])
+def test_neither_held_out_images_nor_their_near_duplicates_train(guarded, method):
+    seen = set()
+
+    @sfod.LOSSES.register()
+    class Spy(sfod.modeling.Term):
+        def forward(self, step):
+            seen.update(int(record["file_name"][-8:-4]) for record in step.unlabeled)
+            return {}
+
+    try:
+        folder, _ = guarded(
+            "twins", "--method", method, "SFOD.LOSSES.Spy", {}, "SOLVER.MAX_ITER", 20
+        )
+    finally:
+        del sfod.LOSSES["Spy"]
+    held_out = torch.load(folder / "resume.pth")["guard"]["sample"]["held_out"]
+    scenes = {index // 2 for index in held_out}
+    assert len(scenes) == len(held_out) >= 8
+    assert {index // 2 for index in seen} == set(range(40)) - scenes
+
+
+def test_a_guarded_run_resumes_to_the_same_choice(guarded, monkeypatch):
+    settings = [*SHORT, "SOLVER.CHECKPOINT_PERIOD", 4]
+    whole, selection = guarded("fog", *settings, output="whole")
+    assert selection.startswith("the EMA teacher after step 8 of 8, from norm statistics")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(sfod.Method, "before_step", lambda self, model, step: 1 / (step - 5))
+        guarded("fog", *settings)
+    parts, _ = guarded("fog", *settings, "--resume")
+    assert not changed(weights_of(whole), weights_of(parts))
+    assert not changed(trained_of(parts), weights_of(parts))
+
+
+def test_training_raises_ap_beyond_the_statistics_step(guarded, targets):
+    scored = ["--dataset", targets("fog_val")]
+    (start,) = results_of(guarded("fog", *scored, "SOLVER.MAX_ITER", 0)[0]).values()
+    (trained,) = results_of(guarded("fog", *scored, "--resume")[0]).values()
+    assert trained["AP50"] > start["AP50"] + 1 > start["source"]["AP50"] + 10
+
+
+def test_a_trained_model_is_fine_tuned_gently(sound, targets, tmp_path):
+    data = {"DATASETS.TRAIN": [str(targets("clear"))], "SOLVER.MAX_ITER": 10}
+    images = targets("clear") / "images"
+    results = sfod.adapt(
+        TINY, sound, images, tmp_path, "source", dataset=targets("twins"), overrides=data
+    )
+    (result,) = results.values()
+    assert changed(weights_of(sound), weights_of(tmp_path))
+    assert result["AP50"] > result["source"]["AP50"] - 1
