@@ -13,6 +13,7 @@ from sfod.registry import (
     BACKBONES,
     DATASETS,
     DISCRIMINATORS,
+    HOOKS,
     LABELERS,
     LAYERS,
     LOSSES,
@@ -22,8 +23,10 @@ from sfod.registry import (
 
 if find_spec("detectron2"):
     warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")  # from its import
-    from sfod.api import adapt, compare, evaluate, predict, train
+    from sfod import research as research
+    from sfod.api import adapt, build_train_loader, compare, evaluate, predict, train
     from sfod.config import add_sfod_config
+    from sfod.config import training_config as load_config
     from sfod.engine.online import Online
     from sfod.methods import Method
 else:
@@ -39,6 +42,7 @@ __all__ = [
     "BACKBONES",
     "DATASETS",
     "DISCRIMINATORS",
+    "HOOKS",
     "LABELERS",
     "LAYERS",
     "LOSSES",
@@ -49,8 +53,10 @@ __all__ = [
     "SfodError",
     "adapt",
     "add_sfod_config",
+    "build_train_loader",
     "compare",
     "evaluate",
+    "load_config",
     "losses",
     "predict",
     "train",

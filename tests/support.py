@@ -9,11 +9,11 @@ import torch
 from PIL import Image
 
 from sfod import LOSSES, SfodError
-from sfod.config.files import read_recipe
+from sfod.checkpoint.weights import read_weights
 from sfod.config.merge import lookup
+from sfod.config.yaml_files import read_recipe
 from sfod.data.readers.cityscapes import Cityscapes
 from sfod.demo.scenes import write_cityscapes
-from sfod.engine.weights import read_weights
 from sfod_cli import main
 
 ROOT = Path(__file__).parents[1]

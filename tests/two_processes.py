@@ -7,14 +7,16 @@ from detectron2.utils import comm
 from support import MODELS, changed, flat, losses_for, settings_for, tasks_of
 
 import sfod
-from sfod.api.common import open_model
+from sfod.api.inputs import open_model
 from sfod.engine.run import fit
 from sfod.methods import open_domains
 
 
 @sfod.LABELERS.register()
 def none_in_process_one(detections):
-    return sfod.modeling.labelers.threshold(detections, 2.0 if comm.get_rank() else 0.0, 2.0)
+    return sfod.modeling.meta_arch.mean_teacher.threshold(
+        detections, 2.0 if comm.get_rank() else 0.0, 2.0
+    )
 
 
 def check(name, recipe, task, *overrides):

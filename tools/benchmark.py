@@ -25,12 +25,12 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.utils.events import EventStorage
 
-from sfod.api.common import open_model
+from sfod.api.inputs import open_model
+from sfod.checkpoint.weights import load_model
 from sfod.engine.inference import score
 from sfod.engine.run import build_learner
 from sfod.engine.runtime import keep_freed_memory
 from sfod.engine.updater import Updater
-from sfod.engine.weights import load_model
 from sfod.methods import Domains, build_method
 from sfod.methods.domains import open_labels
 

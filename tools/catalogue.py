@@ -13,10 +13,10 @@ from pathlib import Path
 
 from experiments import CLASSES, OUTPUT, SHIFTS, model_files, steady_ap50
 
+from sfod.checkpoint.weights import load_model, read_weights
 from sfod.comparison.runs import Benchmark
 from sfod.engine.inference import score
 from sfod.engine.runtime import keep_freed_memory
-from sfod.engine.weights import load_model, read_weights
 from sfod.methods.domains import open_labels
 
 SOURCE_FREE = ["source", "adabn", "target_norm", "slr", "input_transform", "seg_sfda", "gta"]

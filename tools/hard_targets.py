@@ -24,10 +24,10 @@ from experiments import CLASSES, model_files, steady_ap50
 from footage import Footage, Generated, Real, Shot, with_sensor_noise, write_coco
 
 import sfod
+from sfod.checkpoint.weights import read_weights
 from sfod.demo import CONFIGS
 from sfod.engine.run import MODEL_FILE
 from sfod.engine.runtime import keep_freed_memory
-from sfod.engine.weights import read_weights
 from sfod.report.results import read_results
 
 OUTPUT = Path("output/hard_targets")

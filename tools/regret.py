@@ -16,15 +16,15 @@ from statistics import mean
 import cv2
 import numpy as np
 
-from sfod.api.common import open_model
+from sfod.api.inputs import open_model
+from sfod.checkpoint.resume import RESUME_FILE
+from sfod.checkpoint.serialization import read_file
+from sfod.checkpoint.weights import load_model, read_weights
 from sfod.demo import CONFIGS
 from sfod.demo.scenes import write_cityscapes
-from sfod.engine.checkpoint_files import read_file
 from sfod.engine.inference import score
-from sfod.engine.resume import RESUME_FILE
 from sfod.engine.run import MODEL_FILE, fit
 from sfod.engine.runtime import keep_freed_memory
-from sfod.engine.weights import load_model, read_weights
 from sfod.methods import open_domains
 from sfod.methods.domains import open_labels
 from sfod.methods.guard import CHECKS

@@ -1,7 +1,8 @@
 """What the commands do, as functions."""
 
-from sfod.api.comparison import compare
+from sfod.api.comparing import compare
+from sfod.api.own_trainer import build_train_loader
 from sfod.api.scoring import evaluate, predict
 from sfod.api.training import adapt, train
 
-__all__ = ["adapt", "compare", "evaluate", "predict", "train"]
+__all__ = ["adapt", "build_train_loader", "compare", "evaluate", "predict", "train"]

@@ -6,16 +6,10 @@ from pathlib import Path
 
 from detectron2.config import CfgNode
 
-from sfod.api.common import (
-    Overrides,
-    Pathlike,
-    Paths,
-    as_list,
-    open_model,
-    open_tests,
-    pairs,
-    publish,
-)
+from sfod.api.inputs import Overrides, Pathlike, Paths, as_list, open_model, open_tests, pairs
+from sfod.api.publishing import publish
+from sfod.checkpoint.class_names import or_numbers
+from sfod.checkpoint.weights import Weights, load_model
 from sfod.config import data_config
 from sfod.config.checks import check_inference_only, check_online
 from sfod.config.merge import parse_pairs
@@ -23,16 +17,14 @@ from sfod.data.catalog import find_path, open_dataset
 from sfod.data.classes import Labels, own_classes
 from sfod.data.images import image_size, list_images, pixel_range_of, read_image
 from sfod.data.validation import check_labels
-from sfod.engine.class_names import or_numbers
 from sfod.engine.inference import Predictor, outputs, score
 from sfod.engine.online import Online
 from sfod.engine.output_folder import claim, logging_to, reporting
-from sfod.engine.weights import Weights, load_model
 from sfod.errors import SfodError
 from sfod.evaluation import Detections, DetectionScorer
 from sfod.evaluation.prediction_files import as_coco, read_predictions
 from sfod.files import write_text
-from sfod.modeling.plain import adapter_for
+from sfod.modeling.build import adapter_for
 from sfod.progress import console
 from sfod.report.drawing import draw_boxes
 from sfod.report.results import Results, entry

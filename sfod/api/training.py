@@ -6,26 +6,18 @@ from pathlib import Path
 
 from detectron2.config import CfgNode
 
-from sfod.api.common import (
-    Overrides,
-    Pathlike,
-    Paths,
-    as_list,
-    open_model,
-    open_tests,
-    pairs,
-    publish,
-)
+from sfod.api.inputs import Overrides, Pathlike, Paths, as_list, open_model, open_tests, pairs
+from sfod.api.publishing import publish
 from sfod.api.scoring import score_weights
+from sfod.checkpoint.class_names import class_names, or_numbers
+from sfod.checkpoint.weights import Weights, load_model, read_weights
 from sfod.config import training_config
 from sfod.config.checks import check_effective
 from sfod.config.merge import parse_pairs
 from sfod.engine import runtime
-from sfod.engine.class_names import class_names, or_numbers
 from sfod.engine.inference import Predictor, score
 from sfod.engine.output_folder import claim, logging_to, reporting
 from sfod.engine.run import MODEL_FILE, check_output, fit
-from sfod.engine.weights import Weights, load_model, read_weights
 from sfod.errors import SfodError
 from sfod.evaluation import SCORERS
 from sfod.methods import open_domains

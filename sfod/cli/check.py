@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 
-from sfod.api.common import pairs
+from sfod.api.inputs import pairs
 from sfod.config import data_config
 from sfod.data.catalog import open_dataset
 from sfod.data.classes import Labels, own_classes

@@ -3,7 +3,7 @@
 import textwrap
 
 from sfod import registry
-from sfod.config.files import recipe_names, recipe_summary
+from sfod.config.yaml_files import recipe_names, recipe_summary
 
 
 def listing() -> str:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import mean
 
+from sfod.comparison.label_free import label_free_scores
 from sfod.comparison.runs import Benchmark, Run
-from sfod.engine.selection import label_free_scores
 from sfod.errors import SfodError, nearest
 
 RULES = {

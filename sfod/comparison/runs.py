@@ -12,12 +12,12 @@ import numpy as np
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
+from sfod.checkpoint.class_names import class_names
+from sfod.checkpoint.weights import load_model, read_weights
 from sfod.config import training_config
 from sfod.engine import runtime
-from sfod.engine.class_names import class_names
 from sfod.engine.inference import score
 from sfod.engine.run import MODEL_FILE, check_output, fit
-from sfod.engine.weights import load_model, read_weights
 from sfod.errors import SfodError
 from sfod.evaluation import SCORERS
 from sfod.files import read_json, write_text

@@ -3,19 +3,21 @@
 from sfod.config.assemble import (
     adaptation_config,
     data_config,
-    recipe_component,
+    recipe_value,
     shipped_value,
     training_config,
+    with_recipe,
 )
 from sfod.config.defaults import add_sfod_config
-from sfod.config.files import recipe_names
+from sfod.config.yaml_files import recipe_names
 
 __all__ = [
     "adaptation_config",
     "add_sfod_config",
     "data_config",
-    "recipe_component",
     "recipe_names",
+    "recipe_value",
     "shipped_value",
     "training_config",
+    "with_recipe",
 ]

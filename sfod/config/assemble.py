@@ -14,9 +14,15 @@ from detectron2.modeling import META_ARCH_REGISTRY
 
 from sfod.config import checks
 from sfod.config.defaults import add_sfod_config
-from sfod.config.files import Layer, read_layers, read_recipe, recipe_files, recipe_names
 from sfod.config.merge import given_keys, lookup, merge, parse_pairs
 from sfod.config.rescale import rescale
+from sfod.config.yaml_files import (
+    Settings,
+    read_recipe,
+    read_with_bases,
+    recipe_files,
+    recipe_names,
+)
 from sfod.errors import SfodError, nearest
 from sfod.registry import ADAPTERS, METHODS, enabled
 
@@ -51,7 +57,7 @@ def training_config(
         defaults: `KEY VALUE` pairs that lie beneath all of those.
     """
     typed = parse_pairs(overrides)
-    cfg = _assemble(parse_pairs(defaults), read_layers(Path(path)), typed, trained)
+    cfg = _assemble(parse_pairs(defaults), read_with_bases(Path(path)), typed, trained)
     _keep_low_scores(cfg, typed, keep_lower=True)
     return cfg
 
@@ -67,16 +73,16 @@ def adaptation_config(
     Args:
         for_display: keep the file's score threshold, which otherwise must not hide any detection.
     """
-    layers, source = read_layers(Path(path)), _defaults()
-    for layer in layers:
-        checks.check_foreign_keys(layer, source, _MODEL_KEYS)
-        if (names := lookup(layer, "DATASETS.TRAIN")) is not None:
+    stack, source = read_with_bases(Path(path)), _defaults()
+    for settings in stack:
+        checks.check_foreign_keys(settings, source, _MODEL_KEYS)
+        if (names := lookup(settings, "DATASETS.TRAIN")) is not None:
             merge(source, {"DATASETS": {"TRAIN": names}})
     model = [
         parse_pairs([key, value])[0]
-        for layer in layers
+        for settings in stack
         for key in _MODEL_KEYS
-        if (value := lookup(layer, key)) is not None
+        if (value := lookup(settings, key)) is not None
     ]
     # The file's device is where the source was trained.
     model.append({"MODEL": {"DEVICE": default_device()}})
@@ -96,7 +102,7 @@ def data_config(overrides: Sequence[Any], more: Sequence[str] = ()) -> CfgNode:
     return cfg
 
 
-def _keep_low_scores(cfg: CfgNode, overrides: list[Layer], keep_lower: bool) -> None:
+def _keep_low_scores(cfg: CfgNode, overrides: list[Settings], keep_lower: bool) -> None:
     """Replace a file's score threshold, which is often set high for drawing, by the usual one."""
     for key in checks.SCORE_THRESHOLDS:
         value = lookup(cfg, key)
@@ -110,26 +116,67 @@ def _keep_low_scores(cfg: CfgNode, overrides: list[Layer], keep_lower: bool) -> 
             )
 
 
+def recipe_value(name: str, task: str, key: str) -> Any:
+    """What a recipe sets `key` to, if it does."""
+    values = [lookup(settings, key) for settings in read_recipe(name, task)]
+    return next((value for value in reversed(values) if value is not None), None)
+
+
 def shipped_value(cfg: CfgNode, key: str) -> Any:
     """What the shipped recipe that `cfg` runs or extends sets `key` to, if it does."""
     name = cfg.SFOD.RECIPE
     if name.endswith((".yaml", ".yml")):
-        extended = (lookup(layer, "SFOD.RECIPE") for layer in read_layers(Path(name)))
+        extended = (lookup(settings, "SFOD.RECIPE") for settings in read_with_bases(Path(name)))
         name = next(filter(None, extended), "")
     elif name and name not in recipe_names():  # a method class runs over the default recipe
         name = "default"
-    values = [lookup(layer, key) for layer in read_recipe(name, _task(cfg))]
-    return next((value for value in reversed(values) if value is not None), None)
+    return recipe_value(name, _task(cfg), key)
 
 
-def recipe_component(cfg: CfgNode, recipe: str, slot: str) -> CfgNode:
-    """`SFOD.<slot>` with a shipped recipe beneath, for a config that detectron2's loader read."""
+def with_recipe(cfg: CfgNode) -> CfgNode:
+    """A config from detectron2's own loader, with its recipe's `SFOD` keys filled in.
+
+    That loader does not record which keys were given, so the recipe replaces those that have
+    their default values. A config that holds its recipe's components already keeps all its values.
+    """
+    cfg = cfg.clone()
+    cfg.defrost()
+    for module in cfg.SFOD.IMPORTS:
+        _import(module)
+    for key in checks.SCORE_THRESHOLDS:
+        merge(cfg, parse_pairs([key, min(lookup(cfg, key), checks.MIN_SCORE)])[0])
     merged = _defaults()
-    if recipe in recipe_names():
-        for layer in read_recipe(recipe, _task(cfg)):
-            merge(merged, layer)
-    merge(merged, {"SFOD": {slot: cfg.SFOD[slot]}})
-    return merged.SFOD[slot]
+    changed = _changes(cfg.SFOD, merged.SFOD)
+    for settings in _recipe(cfg, trained=False):
+        merge(merged, {"SFOD": settings.get("SFOD", {})})
+    slots = [key for key, value in merged.SFOD.items() if isinstance(value, CfgNode)]
+    if not all(merged.SFOD[slot].keys() <= cfg.SFOD[slot].keys() for slot in slots):
+        merge(merged, {"SFOD": changed})
+        cfg.SFOD = merged.SFOD
+    checks.check_values(cfg)
+    return cfg
+
+
+def _changes(node: CfgNode, defaults: CfgNode) -> Settings:
+    return {
+        key: _changes(value, defaults[key]) if isinstance(defaults.get(key), CfgNode) else value
+        for key, value in node.items()
+        if key not in defaults or value != defaults[key]
+    }
+
+
+def _recipe(cfg: CfgNode, trained: bool) -> list[Settings]:
+    """The recipe that `cfg` names. If it names neither a recipe nor a loss, its meta-architecture's
+    own gives the `SFOD` keys, but not the optimiser or the schedule."""
+    name, task = cfg.SFOD.RECIPE, _task(cfg)
+    if name in METHODS and name not in recipe_names():
+        return [*read_recipe("default", task), {"SFOD": {"METHOD": {name: {}}}}]
+    if name or cfg.SFOD.LOSSES:
+        return read_recipe(name, task, trained)
+    architecture = dict(META_ARCH_REGISTRY).get(cfg.MODEL.META_ARCHITECTURE)
+    recipe = read_recipe(getattr(architecture, "default_recipe", ""), task)
+    own = [{"SFOD": settings.get("SFOD", {})} for settings in recipe]
+    return [*own, {"SFOD": {"OPTIMIZER": "sgd"}}] if own else []
 
 
 def _task(cfg: CfgNode) -> str:
@@ -151,13 +198,13 @@ def _defaults() -> CfgNode:
 
 
 def _assemble(
-    model: list[Layer], files: list[Layer], overrides: list[Layer], trained: bool
+    model: list[Settings], files: list[Settings], overrides: list[Settings], trained: bool
 ) -> CfgNode:
-    def lay(layers: list[Layer]) -> CfgNode:
+    def lay(stack: list[Settings]) -> CfgNode:
         cfg = _defaults()
-        for index, layer in enumerate([*model, *layers]):
-            merge(cfg, layer, strict=index >= len(model))
-            if lookup(layer, "MODEL.META_ARCHITECTURE") in ADAPTERS:
+        for index, settings in enumerate([*model, *stack]):
+            merge(cfg, settings, strict=index >= len(model))
+            if lookup(settings, "MODEL.META_ARCHITECTURE") in ADAPTERS:
                 cfg.SFOD.DETECTOR = cfg.MODEL.META_ARCHITECTURE
         return cfg
 
@@ -165,24 +212,20 @@ def _assemble(
     # be that of an adapter which the recipe itself imports.
     name = lay([*files, *overrides]).SFOD.RECIPE
     own_recipe = recipe_files(name) if name.endswith((".yaml", ".yml")) else []
-    imports = [lookup(layer, "SFOD.IMPORTS") for layer in own_recipe]
+    imports = [lookup(settings, "SFOD.IMPORTS") for settings in own_recipe]
     from_recipe = [{"SFOD": {"IMPORTS": names}} for names in imports if names]
-    for layers in ([*files, *overrides], [*from_recipe, *files, *overrides]):
-        for module in lay(layers).SFOD.IMPORTS:
+    for stack in ([*files, *overrides], [*from_recipe, *files, *overrides]):
+        for module in lay(stack).SFOD.IMPORTS:
             _import(module)
-    task = _task(lay([*files, *overrides]))
-    if name in METHODS and name not in recipe_names():
-        recipe = [*read_recipe("default", task), {"SFOD": {"METHOD": {name: {}}}}]
-    else:
-        recipe = read_recipe(name, task, trained)
-    layers = [*recipe, *files, *overrides]
-    cfg = lay(layers)
-    _check_architecture([*model, *layers])
+    recipe = _recipe(lay([*files, *overrides]), trained)
+    stack = [*recipe, *files, *overrides]
+    cfg = lay(stack)
+    _check_architecture([*model, *stack])
     for module in cfg.SFOD.IMPORTS:
         _import(module)
     checks.check_values(cfg)
     checks.check_supported(cfg, _defaults(), [*recipe, *files], overrides)
-    rescale(cfg, [*([layer] for layer in [*recipe, *files]), overrides])
+    rescale(cfg, [*([settings] for settings in [*recipe, *files]), overrides])
     learns = cfg.DATASETS.TRAIN or enabled(cfg.SFOD.LOSSES) or enabled(cfg.SFOD.LAYERS)
     if cfg.SFOD.NORM.BLEND > 0 and not learns:
         cfg.SOLVER.MAX_ITER = 0  # the statistics step is the whole method
@@ -190,11 +233,11 @@ def _assemble(
     return cfg
 
 
-def _check_architecture(layers: list[Layer]) -> None:
-    """The last plain model that the layers name must have an adapter. sfod's own
+def _check_architecture(stack: list[Settings]) -> None:
+    """The last plain model that the `stack` of settings names must have an adapter. sfod's own
     meta-architectures, which have a default recipe, only wrap it."""
     own = [name for name, built in META_ARCH_REGISTRY if hasattr(built, "default_recipe")]
-    named = [lookup(layer, "MODEL.META_ARCHITECTURE") for layer in layers]
+    named = [lookup(settings, "MODEL.META_ARCHITECTURE") for settings in stack]
     plain = [name for name in named if name is not None and name not in own]
     if plain and plain[-1] not in ADAPTERS:
         raise SfodError(

@@ -8,8 +8,8 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from sfod import registry
-from sfod.config.files import Layer
 from sfod.config.merge import given_keys, lookup
+from sfod.config.yaml_files import Settings
 from sfod.errors import SfodError, some
 from sfod.registry import enabled
 
@@ -57,6 +57,7 @@ _REGISTRIES = {
     "IMAGE_DISCRIMINATOR": registry.DISCRIMINATORS,
     "INSTANCE_DISCRIMINATOR": registry.DISCRIMINATORS,
     "METHOD": registry.METHODS,
+    "HOOKS": registry.HOOKS,
     "BACKBONES": registry.BACKBONES,
     "DATASETS": registry.DATASETS,
 }
@@ -93,7 +94,7 @@ _INFERENCE_KEYS = """MODEL VERSION SEED OUTPUT_DIR CUDNN_BENCHMARK DATASETS.TEST
     SFOD.DATASETS SFOD.CLASSIFIER"""
 _OFFLINE_KEYS = """SOLVER.MAX_ITER SOLVER.LR_SCHEDULER_NAME SOLVER.STEPS SOLVER.WARMUP_ITERS
     SOLVER.CHECKPOINT_PERIOD SFOD.ACCUMULATE SFOD.TARGET SFOD.KEEP_PERIOD SFOD.GUARD
-    SFOD.SURVEY_IMAGES DATASETS.TRAIN TEST.EVAL_PERIOD"""
+    SFOD.SURVEY_IMAGES SFOD.HOOKS DATASETS.TRAIN TEST.EVAL_PERIOD"""
 
 
 def within(key: str, sections: Sequence[str]) -> bool:
@@ -127,21 +128,21 @@ def check_values(cfg: CfgNode) -> None:
             components[name]  # raises if it is unknown, even where `null` switches it off
 
 
-def check_foreign_keys(layer: Mapping[str, Any], defaults: CfgNode, used: Sequence[str]) -> None:
+def check_foreign_keys(settings: Mapping[str, Any], defaults: CfgNode, used: Sequence[str]) -> None:
     """Name the keys of a user's model config that detectron2 lacks, in the `used` sections.
 
     They usually belong to another project. A near miss of a real key is an error.
     """
 
-    def foreign(layer: Mapping[str, Any], node: CfgNode, prefix: str) -> Iterator[str]:
-        for key, value in layer.items():
+    def foreign(settings: Mapping[str, Any], node: CfgNode, prefix: str) -> Iterator[str]:
+        for key, value in settings.items():
             if key in node:
                 nested = isinstance(value, dict) and isinstance(node[key], CfgNode)
                 if nested and not node[key].is_new_allowed():
                     yield from foreign(value, node[key], f"{prefix}{key}.")
                 continue
             name = str(key).upper()
-            missing = [x for x in node if x not in layer and abs(len(x) - len(name)) <= 1]
+            missing = [x for x in node if x not in settings and abs(len(x) - len(name)) <= 1]
             meant = difflib.get_close_matches(name, missing, n=1, cutoff=0.8)
             for real in (prefix + x for x in meant):
                 if within(real, used) or any(within(section, [real]) for section in used):
@@ -149,12 +150,12 @@ def check_foreign_keys(layer: Mapping[str, Any], defaults: CfgNode, used: Sequen
             if within(prefix + name, used):
                 yield f"{prefix}{key}"
 
-    if names := list(foreign(layer, defaults, "")):
+    if names := list(foreign(settings, defaults, "")):
         logger.warning("Ignoring config keys that detectron2 does not have: %s.", some(names, 12))
 
 
 def check_supported(
-    cfg: CfgNode, defaults: CfgNode, files: Sequence[Layer], overrides: Sequence[Layer]
+    cfg: CfgNode, defaults: CfgNode, files: Sequence[Settings], overrides: Sequence[Settings]
 ) -> None:
     """Refuse the keys given for this run that sfod never reads, unless they ask for what it does.
 
@@ -170,32 +171,32 @@ def check_supported(
             raise SfodError(f"sfod does not support {key} {value}. {advice}".strip())
 
 
-def refuse(overrides: Sequence[Layer], sections: Sequence[str], reason: str) -> None:
+def refuse(overrides: Sequence[Settings], sections: Sequence[str], reason: str) -> None:
     """Refuse any key on the command line that lies within `sections`."""
     for key in given_keys(overrides):
         if within(key, sections):
             raise SfodError(f"{key} would have no effect: {reason}.")
 
 
-def allow_only(overrides: Sequence[Layer], sections: Sequence[str], reason: str) -> None:
+def allow_only(overrides: Sequence[Settings], sections: Sequence[str], reason: str) -> None:
     """Refuse any key on the command line that lies outside `sections`."""
     refuse(overrides, [key for key in given_keys(overrides) if not within(key, sections)], reason)
 
 
-def check_inference_only(overrides: Sequence[Layer], scores: bool = True) -> None:
+def check_inference_only(overrides: Sequence[Settings], scores: bool = True) -> None:
     """For a command that runs a model, and perhaps `scores` it, but trains nothing."""
     allow_only(overrides, _INFERENCE_KEYS.split(), "this command trains nothing")
     if not scores:
         refuse(overrides, ["DATASETS", "SFOD.CLASS_MAP"], "this command reads no labels")
 
 
-def check_online(cfg: CfgNode, overrides: Sequence[Layer]) -> None:
+def check_online(cfg: CfgNode, overrides: Sequence[Settings]) -> None:
     """For online adaptation, which has no schedule, no guard and no data but its stream."""
     refuse(overrides, _OFFLINE_KEYS.split(), "online adaptation takes one step on each batch")
     check_effective(cfg, overrides, online=True)
 
 
-def check_effective(cfg: CfgNode, overrides: Sequence[Layer], online: bool = False) -> None:
+def check_effective(cfg: CfgNode, overrides: Sequence[Settings], online: bool = False) -> None:
     """Refuse a key on the command line that this run's other settings leave without effect."""
     if not online:
         refuse(overrides, ["SFOD.ONLINE_STEPS"], "it is for `sfod evaluate --online`")

@@ -41,6 +41,7 @@ def add_sfod_config(cfg: CfgNode) -> None:
     sfod.IMAGE_DISCRIMINATOR = CfgNode(new_allowed=True)  # at most one
     sfod.INSTANCE_DISCRIMINATOR = CfgNode(new_allowed=True)  # at most one
     sfod.METHOD = CfgNode(new_allowed=True)  # at most one
+    sfod.HOOKS = CfgNode(new_allowed=True)  # detectron2 hooks, called in order
     sfod.BACKBONES = CfgNode(new_allowed=True)  # arguments for MODEL.BACKBONE.NAME
     sfod.DATASETS = CfgNode(new_allowed=True)  # arguments for data sets named elsewhere
 
@@ -53,12 +54,13 @@ def add_sfod_config(cfg: CfgNode) -> None:
     # is exported. 0: no separate teacher. 1: a fixed teacher, and the student is exported.
     sfod.EMA = 0.0
     sfod.EMA_PERIOD = 1
-    # Rows an image that a detector gives the losses. 0: MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE.
+    # RoIs per image that the losses see. 0: MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE.
     sfod.ROIS = 0
+    # How many COMMITTEE_VIEWS of each image a loss such as SENTRY's compares.
     sfod.COMMITTEE_SIZE = 3
 
     sfod.NORM = CfgNode()
-    # The target's share in the norm statistics, set before training. 0: the source's. 1: AdaBN.
+    # Before training: statistics = (1 - BLEND) · source's + BLEND · target's. 1 is AdaBN.
     sfod.NORM.BLEND = 0.0
     # Normalise each training batch by its own statistics instead of the stored ones.
     sfod.NORM.BATCH_STATISTICS = True
@@ -67,12 +69,13 @@ def add_sfod_config(cfg: CfgNode) -> None:
     # How many images a pass over a domain reads: for statistics, centroids or a mean image.
     sfod.SURVEY_IMAGES = 200
 
-    # "sgd" or "adamw". SOLVER holds the rate, momentum, decay, schedule and clipping.
+    # "sgd" or "adamw". SOLVER holds the learning rate, momentum, decay, schedule and clipping.
     sfod.OPTIMIZER = "sgd"
-    # Above 0, LAYERS and the losses' own layers, such as discriminators, get an Adam at this rate.
+    # Above 0, LAYERS and the losses' own layers, such as discriminators, get their own Adam, with
+    # this learning rate.
     sfod.LOSS_LR = 0.0
-    # A run n times as long as its rate and EMA were written for takes 1/√n of the rate and
-    # averages n times as slowly. So it sees more images, but strays no further from its start.
+    # For a run n times as long as the recipe's: BASE_LR / √n and EMA^(1/n), unless they are given.
+    # It then sees more images, but moves no further from its starting weights.
     sfod.STRETCH = False
     # Each step's SOLVER.IMS_PER_BATCH images go through in this many parts, to save memory.
     sfod.ACCUMULATE = 1

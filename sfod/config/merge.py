@@ -6,40 +6,40 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from sfod.config.files import Layer, parse_yaml
+from sfod.config.yaml_files import Settings, parse_yaml
 from sfod.errors import SfodError, nearest
 
 # Naming a component in one of these replaces the one that was there.
 _SINGLE = ("SFOD.LABELER", "SFOD.METHOD", "SFOD.IMAGE_DISCRIMINATOR", "SFOD.INSTANCE_DISCRIMINATOR")
 
 
-def given_keys(layers: Sequence[Layer]) -> list[str]:
-    """The dotted keys that `layers` set, also within a value such as "{ENABLED: true}"."""
+def given_keys(stack: Sequence[Settings]) -> list[str]:
+    """The dotted keys in a `stack` of settings, also those in a value like "{ENABLED: true}"."""
 
     def decoded(value: Any) -> Any:
         inner = _decode(value) if isinstance(value, str) and value.startswith("{") else value
         return {k: decoded(v) for k, v in inner.items()} if isinstance(inner, dict) else inner
 
-    return list(dict.fromkeys(key for layer in layers for key in flatten(decoded(layer))))
+    return list(dict.fromkeys(key for settings in stack for key in flatten(decoded(settings))))
 
 
-def parse_pairs(pairs: Sequence[Any]) -> list[Layer]:
-    """`KEY VALUE ...` as one layer for each pair."""
+def parse_pairs(pairs: Sequence[Any]) -> list[Settings]:
+    """`KEY VALUE ...` as one nested mapping for each pair."""
     if len(pairs) % 2:
         raise SfodError(f"Overrides come in KEY VALUE pairs, but '{pairs[-1]}' stands alone.")
-    layers = []
+    stack = []
     for key, value in zip(pairs[::2], pairs[1::2]):
         for part in reversed(str(key).split(".")):
             value = {part: value}
-        layers.append(value)
-    return layers
+        stack.append(value)
+    return stack
 
 
-def lookup(layer: Any, key: str) -> Any:
+def lookup(settings: Any, key: str) -> Any:
     """The value at a dotted key, or None."""
     for part in key.split("."):
-        layer = layer.get(part) if isinstance(layer, dict) else None
-    return layer
+        settings = settings.get(part) if isinstance(settings, dict) else None
+    return settings
 
 
 def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -53,9 +53,9 @@ def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def merge(node: CfgNode, layer: Layer, strict: bool = True, prefix: str = "") -> None:
-    """Lay `layer` over `node`. Unless `strict`, keys that `node` lacks are skipped."""
-    for key, value in layer.items():
+def merge(node: CfgNode, settings: Settings, strict: bool = True, prefix: str = "") -> None:
+    """Lay `settings` over `node`. Unless `strict`, keys that `node` lacks are skipped."""
+    for key, value in settings.items():
         name = f"{prefix}{key}"
         if key not in node:
             if strict:
@@ -77,8 +77,8 @@ def _class_name(value: Any) -> str | None:
     return None if value in (None, "null", "None") else str(value)
 
 
-def _merge_components(node: CfgNode, layer: Layer, slot: str) -> None:
-    for name, arguments in layer.items():
+def _merge_components(node: CfgNode, settings: Settings, slot: str) -> None:
+    for name, arguments in settings.items():
         arguments = _decode(arguments)
         if arguments is None:
             node[name] = None
@@ -99,7 +99,7 @@ def _merge_components(node: CfgNode, layer: Layer, slot: str) -> None:
         node[name] = CfgNode(merged, new_allowed=True)
 
 
-def _deep_update(old: Layer, new: Layer) -> Layer:
+def _deep_update(old: Settings, new: Settings) -> Settings:
     merged = dict(old)
     for key, value in new.items():
         value = _decode(value)

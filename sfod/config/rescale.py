@@ -6,13 +6,13 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from sfod.config.files import Layer
 from sfod.config.merge import lookup, merge, parse_pairs
+from sfod.config.yaml_files import Settings
 
 logger = logging.getLogger(__name__)
 
 
-def rescale(cfg: CfgNode, groups: list[list[Layer]]) -> None:
+def rescale(cfg: CfgNode, groups: list[list[Settings]]) -> None:
     """Rescale the rate, schedule and EMA that were written for another batch size or, with
     `SFOD.STRETCH`, for a shorter run.
 
@@ -31,9 +31,11 @@ def rescale(cfg: CfgNode, groups: list[list[Layer]]) -> None:
     written_for: dict[str, tuple[int, int]] = {}
     batch = shown = 0
     for group in groups:
-        given = {k: v for k in rules for layer in group if (v := lookup(layer, k)) is not None}
-        for layer in group:
-            batch = int(lookup(layer, "SOLVER.IMS_PER_BATCH") or batch)
+        given = {
+            k: v for k in rules for settings in group if (v := lookup(settings, k)) is not None
+        }
+        for settings in group:
+            batch = int(lookup(settings, "SOLVER.IMS_PER_BATCH") or batch)
         if "SOLVER.MAX_ITER" in given:
             shown = int(given["SOLVER.MAX_ITER"]) * batch
         written_for.update(dict.fromkeys(given, (batch, shown)))

@@ -1,7 +1,7 @@
 """Data sets, the loader, and the views that the student sees."""
 
-from sfod.data import stylize, super_target, views
+from sfod.data import super_target, views
 from sfod.data.catalog import open_dataset
 from sfod.data.dataset import Dataset, Frame
 
-__all__ = ["Dataset", "Frame", "open_dataset", "stylize", "super_target", "views"]
+__all__ = ["Dataset", "Frame", "open_dataset", "super_target", "views"]

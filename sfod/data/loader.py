@@ -19,6 +19,7 @@ from detectron2.config import CfgNode
 from detectron2.structures import Boxes, Instances
 from detectron2.utils import comm
 
+from sfod.data.catalog import target_files
 from sfod.data.classes import Labels
 from sfod.data.dataset import OBJECT
 from sfod.data.images import UnreadableImage, pixel_range_of, read_image, resize, to_model_channels
@@ -190,6 +191,12 @@ class Loader:
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()
+
+
+def open_target(cfg: CfgNode) -> Loader:
+    """The images of `SFOD.TARGET`."""
+    names = cfg.SFOD.TARGET
+    return Loader(cfg, [file for name in names for file in target_files(name, cfg.SFOD.DATASETS)])
 
 
 class LabeledLoader(Loader):

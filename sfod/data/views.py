@@ -84,7 +84,7 @@ def noise(image: Tensor, std: float = 0.02) -> Tensor:
 
 @VIEWS.register()
 def erase(image: Tensor, p: float = 0.5, area: Sequence[float] = (0.02, 0.1)) -> Tensor:
-    """One rectangle of noise, covering a share of the image from the range `area`."""
+    """One rectangle of noise, covering a fraction of the image from the range `area`."""
     if not chance(p):
         return image
     x1, y1, x2, y2 = _random_crop(image, uniform(*area), aspect=2 ** uniform(-1, 1))
@@ -95,7 +95,7 @@ def erase(image: Tensor, p: float = 0.5, area: Sequence[float] = (0.02, 0.1)) ->
 
 @VIEWS.register()
 def crop(image: Tensor, area: Sequence[float] = (0.25, 0.5)) -> tuple[Tensor, Crop]:
-    """A share of the image from the range `area`, enlarged to the image's size."""
+    """A fraction of the image from the range `area`, enlarged to the image's size."""
     box = x1, y1, x2, y2 = _random_crop(image, uniform(*area))
     return resize(image[:, y1:y2, x1:x2], (image.shape[1], image.shape[2])), box
 
@@ -105,15 +105,6 @@ def rand_augment(image: Tensor, operations: int = 3, magnitude: int = 2) -> Tens
     """RandAugment. It shifts and turns the image, so it is for classification only."""
     pixels = v2.functional.to_dtype(image.clamp(0, 1), torch.uint8, scale=True)
     return v2.RandAugment(operations, magnitude)(pixels) / 255
-
-
-def swap_amplitudes(image: Tensor, other: Tensor, reach: int = 2) -> Tensor:
-    """`image` with the amplitudes of `other` up to `reach` cycles: FDA (Yang and Soatto, 2020)."""
-    size = (image.shape[1], image.shape[2])
-    own, new = torch.fft.fft2(image), torch.fft.fft2(resize(other, size))
-    down, across = (torch.fft.fftfreq(n, 1 / n, device=image.device).abs() <= reach for n in size)
-    amplitudes = torch.where(down[:, None] & across, new.abs(), own.abs())
-    return torch.fft.ifft2(torch.polar(amplitudes, own.angle())).real.clamp(0, 1)
 
 
 @VIEWS.register("rescale")
@@ -140,21 +131,24 @@ class Rescale(View):
 
 @VIEWS.register("focus")
 class Focus(View):
-    """Only the band of rows where the fixed pseudo-labels lie, so that steps are not spent on sky
-    and road. It is as high as the batch's confident boxes need on average, and at least `least`
-    of the image. Without such labels it changes nothing. List it before any other crop."""
+    """Crops each image to the horizontal band that holds its fixed pseudo-labels, so that training
+    is not spent on sky and road. Without such labels it does nothing. List it before other crops.
+
+    The band's height is 1.2 times the mean extent of the batch's confident boxes, and at least the
+    fraction `least` of the image.
+    """
 
     def __init__(self, least: float = 0.5) -> None:
         super().__init__()
         self.least = least
-        self._bands: list[tuple[float, float]] = []  # top and height, as shares of the image
+        self._bands: list[tuple[float, float]] = []  # top and height, as fractions of the image
 
     def aim(self, detections: Sequence[Instances]) -> None:
         spans, centres = [], []
         for found in detections:
             rows, weights = found.pred_boxes.tensor[:, 1::2] / found.image_size[0], found.scores**2
-            sure = rows[found.scores >= CONFIDENT_SCORE]
-            spans.append(1.2 * float(sure.max() - sure.min()) if len(sure) else 0.0)
+            confident = rows[found.scores >= CONFIDENT_SCORE]
+            spans.append(1.2 * float(confident.max() - confident.min()) if len(confident) else 0.0)
             centres.append(
                 float(weights @ rows.mean(dim=1) / weights.sum()) if len(rows) else uniform(0, 1)
             )

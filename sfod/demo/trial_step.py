@@ -13,7 +13,7 @@ from sfod.engine.run import build_learner
 from sfod.engine.updater import Updater
 from sfod.errors import SfodError
 from sfod.methods import build_method, open_domains
-from sfod.modeling.plain import build_plain
+from sfod.modeling.build import build_plain
 
 
 def take_trial_step(device: str, precision: str) -> None:

@@ -10,12 +10,12 @@ from detectron2.config import CfgNode
 from detectron2.utils.events import EventStorage
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from sfod.checkpoint.weights import load_model, read_weights
 from sfod.config import adaptation_config
 from sfod.config.checks import MIN_SCORE, check_online
 from sfod.config.merge import parse_pairs
 from sfod.data.loader import Input
 from sfod.engine.updater import Updater
-from sfod.engine.weights import load_model, read_weights
 from sfod.errors import SfodError
 from sfod.methods import Domains, build_method
 from sfod.modeling import Learner

@@ -13,16 +13,16 @@ from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.utils import comm
 
+from sfod.checkpoint.resume import RESUME_FILE, describe, read_state
+from sfod.checkpoint.weights import Weights, export, load_model
 from sfod.engine.output_folder import logging_to
-from sfod.engine.resume import RESUME_FILE, describe, read_state
 from sfod.engine.trainer import Trainer
-from sfod.engine.weights import Weights, export, load_model
 from sfod.errors import SfodError, some
 from sfod.files import write_text
 from sfod.methods import Domains, Guard, build_method
 from sfod.methods.default.statistics import copy_state
 from sfod.modeling import Learner
-from sfod.modeling.plain import adapter_for
+from sfod.modeling.build import adapter_for
 from sfod.registry import ADAPTERS
 
 logger = logging.getLogger(__name__)
@@ -110,7 +110,8 @@ def fit(
         write(current(f"model_{step:07}.pth", method.selection(learner, step)))
 
     # Processes may hold different data, and all of it describes the run.
-    described = dict(ChainMap(*comm.all_gather(describe(cfg, domains, start.state))))
+    own = describe(cfg, domains.source, domains.target, start.state)
+    described = dict(ChainMap(*comm.all_gather(own)))
     trainer = Trainer(cfg, learner, method, guard, described, keep, evaluate)
     resuming = resume and (folder / RESUME_FILE).exists()
     if resuming:

@@ -16,9 +16,10 @@ from detectron2.utils import comm
 from detectron2.utils.events import EventStorage, JSONWriter, TensorboardXWriter
 from torch import Tensor
 
+from sfod.checkpoint.resume import RESUME_FILE
+from sfod.checkpoint.serialization import read_file, save_file
 from sfod.engine.alarms import Alarms
-from sfod.engine.checkpoint_files import read_file, save_file
-from sfod.engine.resume import RESUME_FILE
+from sfod.engine.hooks import HookRunner
 from sfod.engine.updater import Updater
 from sfod.errors import SfodError, some
 from sfod.losses.distributed import all_sum
@@ -65,6 +66,7 @@ class Trainer:
         self.cfg, self.model, self.method, self.run = cfg, model, method, run
         self.folder = Path(cfg.OUTPUT_DIR)
         self.updater = Updater(cfg, model, method)
+        self.hooks = HookRunner(cfg, self.updater)
         self.step = self.failed_steps = 0
         self._stop = False
 
@@ -80,6 +82,7 @@ class Trainer:
         self.updater.load_state_dict(state)
         if self.guard:
             self.guard.load_state_dict(state["guard"])
+        self.hooks.load_state_dict(state["hooks"])
         self.step, self.failed_steps = state["step"], state["failed_steps"]
         for loader in self.method.domains.loaders:
             loader.skipped.update(set(state["skipped_images"]) & set(loader.files))
@@ -89,6 +92,7 @@ class Trainer:
         if comm.is_main_process():
             progress = {"step": self.step, "failed_steps": self.failed_steps, "run": dict(self.run)}
             progress["skipped_images"] = self.method.domains.skipped
+            progress["hooks"] = self.hooks.state_dict()
             progress["guard"] = self.guard.state_dict() if self.guard else {}
             save_file(self.folder / RESUME_FILE, self.updater.state_dict() | progress)
         comm.synchronize()
@@ -104,21 +108,25 @@ class Trainer:
             if not all(group for loader in self.method.domains.loaders for group in loader.groups):
                 logger.warning("Not training: every image is a near-duplicate of a held-out one.")
                 return
-            for _ in range(_ROLLBACKS):
-                if self._train_until_diverged(storage):
-                    return
-                damping = self.updater.damping / 2
-                self.restore(
-                    read_file(self.folder / RESUME_FILE) | {"failed_steps": self.failed_steps}
-                )
-                self.updater.damping = damping
-                logger.warning("Rolling back to step %d, at %g times the rate.", self.step, damping)
-            if not self._train_until_diverged(storage):
-                raise SfodError(
-                    f"Training diverged {_ROLLBACKS + 1} times; log.txt names the losses and "
-                    f"images.\nLower SOLVER.BASE_LR, and check INPUT.FORMAT, MODEL.PIXEL_MEAN and "
-                    f"MODEL.PIXEL_STD."
-                )
+            with self.hooks.training(storage, self.step):
+                self._train_with_rollbacks(storage)
+
+    def _train_with_rollbacks(self, storage: EventStorage) -> None:
+        for _ in range(_ROLLBACKS):
+            if self._train_until_diverged(storage):
+                return
+            damping = self.updater.damping / 2
+            self.restore(read_file(self.folder / RESUME_FILE) | {"failed_steps": self.failed_steps})
+            self.updater.damping = damping
+            logger.warning(
+                "Rolling back to step %d, at %g times the learning rate.", self.step, damping
+            )
+        if not self._train_until_diverged(storage):
+            raise SfodError(
+                f"Training diverged {_ROLLBACKS + 1} times; log.txt names the losses and images.\n"
+                f"Lower SOLVER.BASE_LR, and check INPUT.FORMAT, MODEL.PIXEL_MEAN and "
+                f"MODEL.PIXEL_STD."
+            )
 
     def _any(self, flag: bool) -> bool:
         """Whether it holds in any process."""
@@ -149,7 +157,9 @@ class Trainer:
                 board = TensorboardXWriter(str(self.folder), _LOG_PERIOD)
                 writers = [stack.enter_context(closing(writer)) for writer in (json, board)]
             for step in track(range(self.step, solver.MAX_ITER), "Training"):
-                storage.iter, started, batch = step, time.perf_counter(), next(batches)
+                self.hooks.iter = step
+                self.hooks.before_step()
+                started, batch = time.perf_counter(), next(batches)
                 losses, failed = self.updater(batch, step)
                 self.step, last = step + 1, step + 1 == solver.MAX_ITER
                 streak = streak + 1 if failed else 0
@@ -173,6 +183,9 @@ class Trainer:
                     with evaluating(self.model):
                         figures = self.evaluate(self.model.exported)
                     storage.put_scalars(**figures, smoothing_hint=False)
+                if self.guard and self.guard.after_step(self.step):
+                    self.updater.restart(damping=0.25)
+                self.hooks.after_step()
                 if self.step % _LOG_PERIOD == 0 or last or scoring:
                     logger.info(
                         "Step %d: %s",
@@ -181,8 +194,6 @@ class Trainer:
                     )
                     for writer in writers:
                         writer.write()
-                if self.guard and self.guard.after_step(self.step):
-                    self.updater.restart(damping=0.25)
                 if (period := self.cfg.SFOD.KEEP_PERIOD) and self.step % period == 0 and not last:
                     self.keep(self.step)
                 stop = self._any(self._stop)

@@ -1,7 +1,6 @@
 """One optimisation step: precision, accumulation, other processes, clipping, the schedule."""
 
 import math
-from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -19,19 +18,7 @@ from sfod.losses.distributed import all_mean
 from sfod.methods import Method
 from sfod.modeling import Learner
 from sfod.modeling.layers import layers_of
-
-
-def rate_factor(solver: CfgNode, step: int) -> float:
-    """The share of its base rate that each optimiser has at `step`."""
-    if solver.LR_SCHEDULER_NAME == "WarmupCosineLR":
-        factor = (1 + math.cos(math.pi * min(step / max(solver.MAX_ITER, 1), 1))) / 2
-    else:
-        factor = solver.GAMMA ** bisect_right(sorted(solver.STEPS), step)
-    warmup = min(solver.WARMUP_ITERS, solver.MAX_ITER // 2)
-    if step >= warmup:
-        return factor
-    progress = (step + 1) / warmup if solver.WARMUP_METHOD == "linear" else 0
-    return factor * (solver.WARMUP_FACTOR + (1 - solver.WARMUP_FACTOR) * progress)
+from sfod.solver.schedule import rate_factor
 
 
 class Updater:

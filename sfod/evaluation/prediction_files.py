@@ -13,7 +13,7 @@ from sfod.data.classes import Labels
 from sfod.data.dataset import Frame, require, stated_size
 from sfod.data.images import image_size
 from sfod.data.readers.bdd import entry_boxes, entry_file, stream_frames
-from sfod.data.readers.common import as_id, path_endings, reading
+from sfod.data.readers.parsing import as_id, path_endings, reading
 from sfod.errors import SfodError, some
 from sfod.evaluation.detection import Detections, to_xywh
 from sfod.files import json_layout, stream_json

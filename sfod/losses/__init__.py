@@ -13,7 +13,7 @@ from sfod.losses.confidence import (
     soft_likelihood_ratio,
 )
 from sfod.losses.discrepancy import MMD, Coral
-from sfod.losses.domains import (
+from sfod.losses.multi_domain import (
     CentroidAlignment,
     ConditionalAdversarial,
     DomainAdversarial,

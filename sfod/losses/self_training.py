@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from sfod.losses.confidence import row_entropy
 from sfod.losses.distributed import all_sum
-from sfod.losses.domains import ramp
+from sfod.losses.multi_domain import ramp
 from sfod.losses.pseudo_label import log_prob_of
 from sfod.losses.rows import Loss, Rows, Survey
 from sfod.registry import LOSSES

@@ -1,8 +1,7 @@
 """What happens around the training steps. Most methods are a recipe over the one `Method`."""
 
-from sfod.methods import federated, staged
 from sfod.methods.base import Method, build_method, open_domains
-from sfod.methods.default.method import Consensus, Guarded
+from sfod.methods.default.consensus import Consensus, Guarded
 from sfod.methods.domains import Domains
 from sfod.methods.guard import Guard
 
@@ -13,7 +12,5 @@ __all__ = [
     "Guarded",
     "Method",
     "build_method",
-    "federated",
     "open_domains",
-    "staged",
 ]

@@ -16,7 +16,6 @@ from sfod.data.loader import Input, Loader
 from sfod.errors import SfodError
 from sfod.losses import FeatureRestoration, Rows
 from sfod.methods.domains import Domains
-from sfod.methods.optimizers import build_optimizers
 from sfod.methods.requirements import check_requirements
 from sfod.modeling import Learner, Term
 from sfod.modeling.adapters import Pass
@@ -30,6 +29,7 @@ from sfod.modeling.norms import (
 )
 from sfod.progress import track
 from sfod.registry import METHODS, enabled
+from sfod.solver.optimizers import build_optimizers
 
 logger = logging.getLogger(__name__)
 
@@ -84,11 +84,7 @@ class Method(nn.Module):
         if self.cfg.SFOD.NORM.BLEND > 0 and self.domains.target is not None:
             self.adapt_statistics(model)
             model.reset_teacher()
-        model.reset_head_targets()
-        for views in (model.views, model.committee_views):
-            views.prepare(
-                lambda: (x for run in self.survey(model, "Mean image") for x in run.images)
-            )
+        model.prepare(partial(self.survey, model, "Mean image"))
 
     def groundwork(self, model: Learner) -> Iterator[None]:
         """Long work after `prepare`. The run may be saved and stopped wherever this yields, and
@@ -131,11 +127,8 @@ class Method(nn.Module):
                     loss.refresh(passes if isinstance(loss, Term) else rows)
 
     def after_step(self, model: Learner, step: int) -> None:
-        """Move the teacher. Trained from labels alone, it starts by following closely."""
-        if (step + 1) % self.cfg.SFOD.EMA_PERIOD == 0:
-            labels_only = not model.objective.losses
-            ramp = (step + 1) / (step + 10) if self.domains.target is None or labels_only else 1
-            model.update_teacher(min(model.ema, ramp) if model.ema < 1 else 1)
+        """Move the teacher."""
+        model.after_step(step)
 
     def finish(self, model: Learner) -> dict[str, Tensor]:
         """After the last step. Returns the source statistics that the checkpoint is to carry."""
@@ -179,7 +172,8 @@ class Method(nn.Module):
         network: Any = None,
         loader: Loader | None = None,
     ) -> Iterator[Pass]:
-        """Passes over a fixed sample of plain images; by default the student's, on the target."""
+        """Forward passes over `SFOD.SURVEY_IMAGES` unaugmented images, always the same ones. By
+        default they are the student's, on the target."""
         loader, network = loader or self.domains.deployed, network or model.student
         images = min(self.cfg.SFOD.SURVEY_IMAGES, len(loader))
         size = self.pass_size

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from detectron2.config import CfgNode
 
-from sfod.data.catalog import open_dataset, target_files
+from sfod.data.catalog import open_dataset
 from sfod.data.classes import Labels
-from sfod.data.loader import LabeledLoader, Loader
+from sfod.data.loader import LabeledLoader, Loader, open_target
 from sfod.data.validation import check_labels
 from sfod.errors import SfodError
-from sfod.modeling.plain import adapter_for
+from sfod.modeling.build import adapter_for
 
 
 def open_labels(cfg: CfgNode, name: str, classes: Sequence[str], split: str = "val") -> Labels:
@@ -24,12 +24,6 @@ def open_labels(cfg: CfgNode, name: str, classes: Sequence[str], split: str = "v
     if split == "val":
         labels.require_objects()
     return labels
-
-
-def open_target(cfg: CfgNode) -> Loader:
-    """The images of `SFOD.TARGET`."""
-    names = cfg.SFOD.TARGET
-    return Loader(cfg, [file for name in names for file in target_files(name, cfg.SFOD.DATASETS)])
 
 
 @dataclass

@@ -19,7 +19,7 @@ from sfod.data.loader import Input, Loader
 from sfod.data.views import CONFIDENT_SCORE
 from sfod.methods.base import Method, evaluating
 from sfod.methods.default.agreement import consensus_ap
-from sfod.methods.default.method import Consensus
+from sfod.methods.default.consensus import Consensus
 from sfod.methods.default.statistics import State, copy_state
 from sfod.methods.default.teacher import ConsensusTeacher
 from sfod.methods.default.validation_sample import ValidationSample
@@ -38,7 +38,7 @@ _MIN_EXAMINED = 256  # images that are cleared for training, however short the s
 def required_score(source: float, highest: float, collapsed: bool) -> float:
     """The score that a candidate needs in order to replace the one before it.
 
-    The teacher shares the source model's errors, so a model that mends them can score lower.
+    The teacher shares the source model's errors, so a model that corrects them can score lower.
     Hence the tolerance in the first condition, which is halved after a collapse. The second keeps
     a source model that already agrees with the teacher, and so has little to learn from it.
 

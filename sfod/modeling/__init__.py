@@ -2,19 +2,17 @@
 
 from sfod.modeling import (
     adapters,
-    alignment,
     backbones,
+    detection_losses,
     discriminators,
-    distillation,
-    generalization,
-    labelers,
-    layers,
-    terms,
+    norm_statistics_loss,
 )
-from sfod.modeling.classifier import TimmClassifier
 from sfod.modeling.layers import Layer
-from sfod.modeling.meta_arch import DAFasterRCNN, Learner, MeanTeacherRCNN
-from sfod.modeling.step import Step, Term
+from sfod.modeling.meta_arch.da_faster import DAFasterRCNN
+from sfod.modeling.meta_arch.learner import Learner
+from sfod.modeling.meta_arch.mean_teacher import MeanTeacherRCNN
+from sfod.modeling.meta_arch.step import Step, Term
+from sfod.modeling.meta_arch.timm_classifier import TimmClassifier
 
 __all__ = [
     "DAFasterRCNN",
@@ -25,12 +23,8 @@ __all__ = [
     "Term",
     "TimmClassifier",
     "adapters",
-    "alignment",
     "backbones",
+    "detection_losses",
     "discriminators",
-    "distillation",
-    "generalization",
-    "labelers",
-    "layers",
-    "terms",
+    "norm_statistics_loss",
 ]

@@ -11,8 +11,8 @@ from torchvision.ops import batched_nms
 
 from sfod.data.images import resize
 from sfod.data.loader import fit_to
-from sfod.modeling.adapters.base import Pass
 from sfod.modeling.adapters.detector import MATCH_IOU, DetectorPass
+from sfod.modeling.adapters.interface import Pass
 
 
 def matches(first: Instances, second: Instances) -> Tensor:

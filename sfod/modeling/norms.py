@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from sfod.losses.distributed import all_sum
 from sfod.modeling.adapters import Pass
-from sfod.modeling.batch import Batch
+from sfod.modeling.adapters.batch import Batch
 
 NORM_LAYERS = (_BatchNorm, nn.GroupNorm, nn.LayerNorm)
 NO_STATISTICS = (

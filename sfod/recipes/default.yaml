@@ -1,10 +1,10 @@
-# Norm statistics as far as they help, then training on the consensus of several views, guarded.
+# Target norm statistics where they help, then self-training on labels fused from two views.
 _BASE_: _teacher_student.yaml
 SFOD:
   METHOD:
     guarded: {}
   VIEWS:
-    # Both ways, so that the student's images stay centred on the target's.
+    # Towards and away from the mean image, so that on average the student sees the target.
     super_target: {beta: [0.6, 1.5]}
     focus: {}
     rescale: {scale: [0.7, 1.25]}
@@ -14,7 +14,7 @@ SFOD:
   LABELER:
     threshold: {score: 0.25, ignore_above: 0.1}
   LOSSES:
-    # The heads learn each box's score, so that a doubted object is not taught as background.
+    # The heads learn each box's score, so that a low-scoring object is not taught as background.
     scored_boxes: {}
     pseudo_boxes: {heads: false}
   FROZEN: [res5]

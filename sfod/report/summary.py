@@ -78,4 +78,7 @@ def _figures(output: Mapping[str, Any], classes: Sequence[str]) -> dict[str, flo
     found = Detections.of(output)
     counts = np.bincount(found.classes[found.scores >= SHOWN_SCORE], minlength=len(classes))
     by_class = {f"  of class {name}": float(count) for name, count in zip(classes, counts)}
-    return {f"boxes an image from {SHOWN_SCORE:.0%} up": float(counts.sum()), **by_class}
+    return {
+        f"boxes per image with a score of at least {SHOWN_SCORE}": float(counts.sum()),
+        **by_class,
+    }

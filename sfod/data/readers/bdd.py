@@ -20,7 +20,7 @@ from sfod.data.dataset import (
 )
 from sfod.data.images import SUFFIXES, list_files, list_images
 from sfod.data.readers.cityscapes import THINGS
-from sfod.data.readers.common import locate_all, reading
+from sfod.data.readers.parsing import locate_all, reading
 from sfod.errors import SfodError
 from sfod.files import json_layout, read_json, stream_json
 from sfod.progress import track

@@ -4,7 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from sfod.data.dataset import CROWD, OBJECT, Box, Dataset, Frame, stated_size
-from sfod.data.readers.common import as_id, locate, locate_all, reading
+from sfod.data.readers.parsing import as_id, locate, locate_all, reading
 from sfod.errors import SfodError
 from sfod.files import read_json
 

@@ -15,7 +15,7 @@ from sfod.data.dataset import (
     require,
 )
 from sfod.data.images import list_files, list_images
-from sfod.data.readers.common import reading, text_lines
+from sfod.data.readers.parsing import reading, text_lines
 from sfod.errors import SfodError, some
 
 

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 from sfod.data.dataset import DIFFICULT, OBJECT, Box, Dataset, Frame, require, stated_size
 from sfod.data.images import list_files
-from sfod.data.readers.common import images_by_stem, reading
+from sfod.data.readers.parsing import images_by_stem, reading
 from sfod.errors import SfodError
 from sfod.files import read_text
 

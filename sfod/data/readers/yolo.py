@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sfod.config.files import read_yaml
+from sfod.config.yaml_files import read_yaml
 from sfod.data.dataset import OBJECT, Box, Dataset, Frame, require
 from sfod.data.images import SUFFIXES, image_size, list_files, list_images
-from sfod.data.readers.common import locate, reading, rename_folder, text_lines
+from sfod.data.readers.parsing import locate, reading, rename_folder, text_lines
 from sfod.errors import SfodError, some
 from sfod.files import read_text
 

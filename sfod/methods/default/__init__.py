@@ -1,4 +1,4 @@
-"""The default method. Its stages run in this order, and `method.py` ties them together.
+"""The default method. Its stages run in this order, and `consensus.py` ties them together.
 
 1. `validation_sample.py` picks the unlabelled images on which models are compared.
 2. `statistics.py` moves the norm statistics towards the target's, as far as that helps.

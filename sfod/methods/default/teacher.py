@@ -16,10 +16,10 @@ from torch import nn
 from sfod.data.loader import Input
 from sfod.methods.base import Method
 from sfod.methods.default.agreement import consensus_ap, flip_consistency
+from sfod.methods.default.foundation import Foundation
 from sfod.methods.default.statistics import Consistencies, choose_statistics
 from sfod.methods.default.validation_sample import ValidationSample, draw_validation_sample
 from sfod.modeling import Learner
-from sfod.modeling.foundation import Foundation
 from sfod.modeling.fusion import detect, fuse, pack, unpack
 
 logger = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from torchvision.ops import box_area, box_iou
 from sfod.data.loader import Input
 from sfod.errors import SfodError
 from sfod.losses import Rows
-from sfod.modeling.adapters.base import Pass
+from sfod.modeling.adapters.interface import Pass
 
 MATCH_IOU = 0.5
 _STOCK_LOSSES = re.compile(r"loss_(cls|box_reg|rpn_cls|rpn_loc)(_stage\d+)?")

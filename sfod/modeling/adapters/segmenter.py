@@ -13,7 +13,7 @@ from torch import Tensor
 from sfod.data.classes import VOID
 from sfod.data.loader import Input
 from sfod.losses import Rows
-from sfod.modeling.adapters.base import Pass
+from sfod.modeling.adapters.interface import Pass
 from sfod.registry import ADAPTERS
 
 

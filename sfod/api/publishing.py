@@ -1,0 +1,31 @@
+"""Recording a command's results, and showing them."""
+
+from pathlib import Path
+
+from detectron2.utils import comm
+
+from sfod.engine.run import MODEL_FILE
+from sfod.progress import console
+from sfod.report.page import REPORT_FILE, RunSummary, write_page
+from sfod.report.results import Results, record, score_table, show
+
+
+def publish(folder: Path, results: Results, run: RunSummary | None = None) -> Results:
+    """Record and print results. A training run's own page is never replaced by a later score's."""
+    if comm.is_main_process():
+        everything = record(folder, results)
+        taken = run is None and (folder / MODEL_FILE).exists() and (folder / REPORT_FILE).exists()
+        page = folder / ("evaluation.html" if taken else REPORT_FILE)
+        write_page(page, everything, run)
+        if run and run.candidates:
+            show("The guard's candidates, scored without labels", run.candidates)
+        for name, result in results.items():
+            show(
+                f"{name}, {result['protocol']['images']} images",
+                score_table(result, most_classes=20),
+            )
+        if run and not results:
+            show("On a sample of the images, without labels", run.behaviour[:12])
+        console.print(f"\nReport: {page}")
+    comm.synchronize()
+    return results

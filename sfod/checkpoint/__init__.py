@@ -1,0 +1,1 @@
+"""Weights, resume files and pretrained backbones."""

@@ -1,0 +1,113 @@
+"""The interface through which training reaches any model."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from detectron2.config import CfgNode
+from detectron2.structures import ImageList
+from torch import Tensor
+
+from sfod.data.loader import Input
+from sfod.losses import Rows
+from sfod.modeling.adapters.batch import Batch
+
+
+class Pass:
+    """One batch going through one plain model. Each part is computed when first asked for.
+
+    Rows are taken at *sites*, which are given in the coordinates of the plain images. So a teacher
+    and a student that see different views of a batch can be asked about the same places.
+
+    Args:
+        images: each [3, H, W] in the model's own channel order, 0 to 255.
+        windows: [B, 4], the part of its plain image that each shows. By default, all of it.
+        domains: each image's index in `DATASETS.TRAIN`. By default -1, the target.
+
+    Attributes:
+        task: "detection", "classification" or "segmentation".
+        label_key: the key under which an input holds this task's labels.
+    """
+
+    task: ClassVar[str]
+    label_key: ClassVar[str]
+
+    def __init__(
+        self,
+        model: Any,
+        images: Sequence[Tensor],
+        windows: Tensor | None = None,
+        domains: list[int] | None = None,
+    ) -> None:
+        self.model, self.images, self.domains = model, images, domains or [-1] * len(images)
+        self.sizes = [(image.shape[1], image.shape[2]) for image in images]
+        own = torch.tensor([[0.0, 0.0, width, height] for height, width in self.sizes])
+        self.windows = own if windows is None else windows
+        scales = own[:, 2:] / (self.windows[:, 2:] - self.windows[:, :2])
+        self._scales = scales.repeat(1, 2).to(images[0].device)
+        self._origins = self.windows[:, :2].repeat(1, 2).to(images[0].device)
+
+    @staticmethod
+    def num_classes(cfg: CfgNode) -> int:
+        """K, without a detector's background."""
+        raise NotImplementedError
+
+    @staticmethod
+    def feature_dim(model: Any) -> int:
+        """D, the width of the rows' features."""
+        raise NotImplementedError
+
+    def to_view(self, boxes: Tensor, index: int) -> Tensor:
+        """Boxes [n, 4] of plain image `index`, in the pixels of this pass's image."""
+        return (boxes - self._origins[index]) * self._scales[index]
+
+    def to_plain(self, boxes: Tensor, index: int) -> Tensor:
+        """The inverse of `to_view`."""
+        return boxes / self._scales[index] + self._origins[index]
+
+    @cached_property
+    def padded(self) -> ImageList:
+        """The normalised batch."""
+        images = [(image - self.model.pixel_mean) / self.model.pixel_std for image in self.images]
+        # detectron2's own padding would cut the gradient of generated images.
+        unit = max(self.model.backbone.size_divisibility, 1)
+        height, width = (-(-max(sides) // unit) * unit for sides in zip(*self.sizes))
+        padded = [F.pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) for x in images]
+        return ImageList(torch.stack(padded), self.sizes)
+
+    def announce(self) -> Batch:
+        """Describe this batch, to the model's layers too if it has any."""
+        batch = getattr(self.model, "sfod_batch", None) or Batch()
+        batch.describe(self.padded, self.domains)
+        return batch
+
+    @cached_property
+    def maps(self) -> dict[str, Tensor]:
+        """The backbone's outputs, each [B, C, H, W]."""
+        if hasattr(self.model, "sfod_batch"):
+            self.announce()
+        return self.model.backbone(self.padded.tensor.contiguous(memory_format=torch.channels_last))
+
+    def sites(self, windows: Tensor, count: int) -> Any:
+        """Places to take rows, chosen without labels, inside `windows` [B, 4].
+
+        `count` is the most that a detector takes from an image.
+        """
+        raise NotImplementedError
+
+    def rows(self, sites: Any) -> Rows:
+        """The predictions at `sites`, with each row's place in the batch as its group."""
+        raise NotImplementedError
+
+    def labels(self, sites: Any, inputs: Sequence[Input]) -> Tensor:
+        """The true class [N] at each site of labelled inputs; -1 where there is none."""
+        raise NotImplementedError
+
+    def supervised(self, targets: Sequence[Any]) -> dict[str, Tensor]:
+        """The model's own training losses, for labels given on the plain images."""
+        raise NotImplementedError
+
+
+Passes = Callable[[], Iterable[Pass]]  # starts one more pass over a sample of a domain

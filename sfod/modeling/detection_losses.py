@@ -1,0 +1,102 @@
+"""Losses on a detector's boxes, against soft targets."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from detectron2.structures import Boxes, Instances
+from torch import Tensor
+from torchvision.ops import box_iou
+
+from sfod.modeling.adapters import DetectorPass
+from sfod.modeling.adapters.detector import MATCH_IOU
+from sfod.modeling.meta_arch.step import Step, Term
+from sfod.registry import LOSSES
+
+
+def scored_targets(
+    boxes: Tensor, labels: Instances, classes: int, min_iou: float = MATCH_IOU
+) -> tuple[Tensor, Tensor]:
+    """What `boxes` [n, 4] should predict: probabilities [n, K + 1], and a box [n, 4].
+
+    Each class gets the best score among its `labels` that a box matches, and the background
+    the rest. A box that matches none is its own target.
+    """
+    overlap = F.pad(box_iou(boxes, labels.pred_boxes.tensor).nan_to_num(), (1, 0))
+    scores = (overlap >= min_iou) * F.pad(labels.scores, (1, 0))
+    owners = F.pad(labels.pred_classes, (1, 0)).expand_as(scores)
+    probs = scores.new_zeros(len(boxes), classes).scatter_reduce(1, owners, scores, "amax")
+    probs /= probs.sum(dim=1, keepdim=True).clamp(min=1)
+    best = (scores * overlap).argmax(dim=1)
+    wanted = F.pad(labels.pred_boxes.tensor, (0, 0, 1, 0))[best].where(best[:, None] > 0, boxes)
+    return torch.cat([probs, (1 - probs.sum(dim=1, keepdim=True)).clamp(min=0)], dim=1), wanted
+
+
+@LOSSES.register("scored_boxes")
+class ScoredBoxes(Term):
+    """Soft pseudo-labels: cross-entropy and L1 towards `scored_targets`, in every cascade stage.
+
+    The RoIs are the student's proposals and the pseudo-labels with a score of at least `least`.
+    No threshold divides objects from background. A shifted detector is underconfident, so each
+    score s is first raised. It is never lowered, since rare classes would be the first to vanish:
+
+        s ← max(s, sigmoid(sharpness · (logit(s) - logit(midpoint))))
+    """
+
+    needs = ("detector", "teacher")
+
+    def __init__(
+        self, num_classes: int, least: float = 0.15, midpoint: float = 0.32, sharpness: float = 1.75
+    ) -> None:
+        super().__init__()
+        if not 0 < midpoint < 1:
+            raise ValueError("midpoint must lie between 0 and 1")
+        self.centre, self.sharpness = math.log(midpoint / (1 - midpoint)), sharpness
+        self.num_classes, self.least = num_classes, least
+
+    def forward(self, step: Step) -> dict[str, Tensor]:
+        run, boxes, truths = step.student, [], []
+        assert isinstance(run, DetectorPass)
+        rois = step.learner.rois
+        for i, (found, proposed) in enumerate(zip(step.detections, run.candidates(rois))):
+            labels = Instances(run.sizes[i], **found.get_fields())
+            labels.pred_boxes = Boxes(run.to_view(found.pred_boxes.tensor, i))
+            labels.pred_boxes.clip(run.sizes[i])
+            labels = labels[labels.pred_boxes.nonempty(1)]
+            boxes.append(
+                torch.cat([labels.pred_boxes.tensor[labels.scores >= self.least], proposed[:rois]])
+            )
+            raised = (self.sharpness * (labels.scores.logit() - self.centre)).sigmoid()
+            labels.scores = labels.scores.maximum(raised)
+            truths.append(labels)
+        stages, classification, regression = run.stages(boxes), [], []
+        for stage in stages:
+            targets = (
+                scored_targets(own, labels, self.num_classes, stage.min_iou)
+                for own, labels in zip(stage.boxes, truths)
+            )
+            probs, wanted = (torch.cat(part) for part in zip(*targets))
+            deltas = stage.box_coder.get_deltas(torch.cat(stage.boxes), wanted)
+            errors = (stage.outputs.deltas - deltas[:, None]).abs().sum(dim=2)
+            classification.append(F.cross_entropy(stage.outputs.logits, probs, reduction="sum"))
+            regression.append((errors * probs[:, :-1]).sum())
+        count = max(sum(len(own) for own in boxes), 1) * len(stages)
+        return {
+            "cls": torch.stack(classification).sum() / count,
+            "box_reg": torch.stack(regression).sum() / count,
+        }
+
+
+@LOSSES.register("soft_boxes")
+class SoftBoxes(Term):
+    """L1 distance to the teacher's box deltas, each class's weighted by its probability."""
+
+    needs = ("detector", "teacher")
+
+    def forward(self, step: Step) -> Tensor:
+        assert isinstance(step.student, DetectorPass) and isinstance(step.teacher, DetectorPass)
+        rows = step.teacher_rows
+        difference = (
+            step.student.outputs(step.sites).deltas - step.teacher.outputs(step.sites).deltas
+        )
+        return rows.mean((difference.abs().sum(dim=2) * rows.probs[:, :-1]).sum(dim=1))

@@ -1,0 +1,79 @@
+"""A config's weighted losses."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sfod.errors import SfodError
+from sfod.modeling.meta_arch.step import Step, Term
+from sfod.registry import LOSSES, enabled
+
+
+class Objective(nn.Module):
+    """Every entry takes two arguments besides its own: `weight`, and `background`, which shows
+    a loss all K + 1 classes of a detector instead of the foreground view.
+
+    Args:
+        layers: name -> a layer of the model and its weight. Those with a loss join the others.
+
+    Attributes:
+        needs: what the losses need -> the name of one that needs it.
+    """
+
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        layers: Mapping[str, tuple[Any, float]],
+        detection: bool,
+        num_classes: int,
+        **offered: Any,
+    ) -> None:
+        super().__init__()
+        self.losses: dict[str, Any] = {}
+        self.weights: dict[str, float] = {}
+        self.foreground: set[str] = set()
+        self.needs: dict[str, str] = {}
+        for name, arguments in enabled(config).items():
+            weight, background = arguments.pop("weight", 1.0), arguments.pop("background", False)
+            if not isinstance(weight, int | float):
+                raise SfodError(f"SFOD.LOSSES.{name}.weight must be a number, not {weight!r}.")
+            if weight == 0:
+                continue
+            classes = num_classes + (detection and background)
+            self.losses[name] = LOSSES.build(name, arguments, num_classes=classes, **offered)
+            self.weights[name] = weight
+            self.needs.update(dict.fromkeys(getattr(self.losses[name], "needs", ()), name))
+            if detection and not background and not isinstance(self.losses[name], Term):
+                self.foreground.add(name)
+        if self.foreground and num_classes == 1:
+            raise SfodError(
+                f"'{min(self.foreground)}' compares a detector's classes, and this one has only "
+                f"one. Give the loss `background: true`, or choose another method."
+            )
+        self.stateful = nn.ModuleDict(
+            {name: loss for name, loss in self.losses.items() if isinstance(loss, nn.Module)}
+        )
+        for name, (layer, weight) in layers.items():
+            self.needs.update(dict.fromkeys(layer.needs, name))
+            if layer.has_loss and weight:
+                self.losses[name], self.weights[name] = layer, weight
+
+    def forward(self, step: Step) -> dict[str, Tensor]:
+        losses = {}
+        for name, loss in self.losses.items():
+            if isinstance(loss, Term):
+                value = loss(step)
+            else:
+                labeled = {"labels", "domains"} & set(getattr(loss, "needs", ()))
+                rows = step.source_rows if labeled else step.rows
+                with torch.autocast(rows.logits.device.type, enabled=False):
+                    try:
+                        value = loss(rows.foreground() if name in self.foreground else rows)
+                    except ValueError as error:
+                        raise SfodError(f"The loss '{name}': {error}") from error
+            parts = value if isinstance(value, dict) else {"": value}
+            for part, tensor in parts.items():
+                losses[f"loss_{name}_{part}".rstrip("_")] = self.weights[name] * tensor
+        return losses

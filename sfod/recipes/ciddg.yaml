@@ -1,4 +1,0 @@
-# CIDDG: adversarial alignment of the source domains, class by class.
-_BASE_: _with_source.yaml
-SFOD:
-  LOSSES: {conditional_adversarial: {weight: 0.5}}

@@ -1,5 +1,0 @@
-# Cross-Patch Style Swap's first stage: source training with swapped styles.
-_BASE_: _with_source.yaml
-SFOD:
-  LAYERS: {patch_style_swap: {}}
-  VIEWS: {color_jitter: {p: 0.5}, blur: {}, grayscale: {}}

@@ -1,9 +1,0 @@
-# DualAdapt: a labelled server and unlabelled clients that exchange no image.
-_BASE_: _with_source.yaml
-TASKS: {classification: {}}
-SFOD:
-  DATA: both
-  METHOD: {federated: {}}
-  LAYERS: {local_classifiers: {}}
-  NORM: {BATCH_STATISTICS: false}  # the parties would mix theirs
-  LOSS_LR: 0.0005

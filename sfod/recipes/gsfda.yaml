@@ -1,7 +1,0 @@
-# G-SFDA: cluster the target's neighbours, and spare the units that the source uses.
-_BASE_: _test_time.yaml
-TASKS: {detection: {}, classification: {}}
-SFOD:
-  PREPARATION: gsfda_source
-  LAYERS: {domain_attention: {}}
-  LOSSES: {local_structure: {}}

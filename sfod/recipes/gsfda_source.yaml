@@ -1,5 +1,0 @@
-# Source training for `gsfda`: a mask over the bottleneck for each domain.
-_BASE_: _with_source.yaml
-TASKS: {detection: {}, classification: {}}
-SFOD:
-  LAYERS: {domain_attention: {}}

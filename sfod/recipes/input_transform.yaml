@@ -1,5 +1,0 @@
-# SLR with its learned input transformation, and the top stage frozen.
-_BASE_: slr.yaml
-SFOD:
-  LAYERS: {input_transform: {}}
-  FROZEN: [res5]

@@ -1,5 +1,0 @@
-# Latent domains: cluster the source by style, and hide the cluster.
-_BASE_: _with_source.yaml
-TASKS: {classification: {}}
-SFOD:
-  LAYERS: {latent_domains: {weight: 0.5}}

@@ -1,6 +1,0 @@
-# mDA: norm statistics for latent source domains, and entropy on the target.
-_BASE_: _with_source.yaml
-SFOD:
-  DATA: both
-  LAYERS: {mda: {}}
-  LOSSES: {entropy: {weight: 0.1}}

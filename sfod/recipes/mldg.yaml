@@ -1,4 +1,0 @@
-# MLDG: a step on some source domains must also help the others.
-_BASE_: _with_source.yaml
-SFOD:
-  LOSSES: {meta_learning: {weight: 0.5}}

@@ -1,4 +1,0 @@
-# MMD: equal feature distributions across the source domains.
-_BASE_: _with_source.yaml
-SFOD:
-  LOSSES: {domain_mmd: {}}

@@ -1,6 +1,0 @@
-# OVANet: one-vs-all heads that reject unknown classes. It needs the source images.
-_BASE_: _with_source.yaml
-TASKS: {classification: {}}
-SFOD:
-  DATA: both
-  LAYERS: {open_head: {}}

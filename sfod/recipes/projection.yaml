@@ -1,6 +1,0 @@
-# Target projection: classify the nearest generated source feature.
-_BASE_: _with_source.yaml
-TASKS: {classification: {}}
-SFOD:
-  LAYERS: {target_projection: {}}
-  SURVEY_IMAGES: 1000

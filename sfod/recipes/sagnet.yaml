@@ -1,5 +1,0 @@
-# SagNet: learn from content under random styles, and unlearn style.
-_BASE_: _with_source.yaml
-TASKS: {detection: {}, classification: {}}
-SFOD:
-  LAYERS: {sagnet: {}}

@@ -1,4 +1,0 @@
-# SRM: gate each residual branch by its style.
-_BASE_: _with_source.yaml
-SFOD:
-  LAYERS: {srm: {}}

@@ -1,6 +1,0 @@
-# TransNorm under DANN: more weight on the channels that transfer.
-_BASE_: _with_source.yaml
-SFOD:
-  DATA: both
-  LAYERS: {transnorm: {}}
-  LOSSES: {domain_adversarial: {}}

@@ -1,4 +1,0 @@
-# Source training for `ttt`: the task and a rotation head together.
-_BASE_: _with_source.yaml
-SFOD:
-  LAYERS: {rotation_head: {}}

@@ -1,0 +1,1 @@
+"""CIDDG: adversarial alignment of the source domains, class by class."""

@@ -1,0 +1,1 @@
+"""CORAL: equal feature means and covariances across the source domains."""

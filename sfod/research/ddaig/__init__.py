@@ -1,0 +1,1 @@
+"""DDAIG: also train on images changed to fool a domain classifier."""

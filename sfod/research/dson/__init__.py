@@ -1,0 +1,1 @@
+"""DSON: each source domain learns its mix of batch and instance norm."""

@@ -1,0 +1,1 @@
+"""DualAdapt: a labelled server and unlabelled clients that exchange no image."""

@@ -1,0 +1,1 @@
+"""SLR with its learned input transformation, and the top stage frozen."""

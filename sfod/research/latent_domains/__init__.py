@@ -1,0 +1,1 @@
+"""Latent domains: cluster the source by style, and hide the cluster."""

@@ -1,0 +1,1 @@
+"""mDA: norm statistics for latent source domains, and entropy on the target."""

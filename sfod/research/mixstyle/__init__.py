@@ -1,0 +1,1 @@
+"""MixStyle: mix the images' feature statistics in training."""

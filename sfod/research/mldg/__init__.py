@@ -1,0 +1,1 @@
+"""MLDG: a step on some source domains must also help the others."""

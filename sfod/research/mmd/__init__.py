@@ -1,0 +1,1 @@
+"""MMD: equal feature distributions across the source domains."""

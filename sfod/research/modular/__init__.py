@@ -1,0 +1,1 @@
+"""Modular blocks: adapt only their mixtures, by information maximisation."""

@@ -1,0 +1,1 @@
+"""OVANet: one-vs-all heads that reject unknown classes. It needs the source images."""

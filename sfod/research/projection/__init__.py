@@ -1,0 +1,1 @@
+"""Target projection: classify the nearest generated source feature."""

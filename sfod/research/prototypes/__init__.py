@@ -1,0 +1,1 @@
+"""Domain prototypes: the classifier reads an embedding of its batch's domain."""

@@ -1,0 +1,55 @@
+"""A classifier that reads its domain's prototype (Dubey et al., CVPR 2021)."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sfod.modeling.adapters.batch import Batch
+from sfod.modeling.layers import Layer
+from sfod.modeling.meta_arch.step import Step
+from sfod.registry import LAYERS
+from sfod.research.shared.surgery import small_encoder
+
+
+@LAYERS.register("domain_prototypes")
+class DomainPrototypes(Layer):
+    """A prototype is the mean embedding of a batch's images from one domain; at test time, of
+    `companions` test images. The embedding learns only to find each image's domain.
+
+    The paper trains the embedding first and the classifier after. Here they train together, the
+    embedding is a small network, and the MLP is a residual that starts at zero.
+    """
+
+    tasks, needs = ("classification",), ("domains", "domain pairs", "colour")
+
+    def __init__(
+        self, model: Any, batch: Batch, feature_dim: int, width: int = 32, companions: int = 32
+    ) -> None:
+        super().__init__()
+        self.batch, self.encoder, model.companions = batch, small_encoder(width), companions
+        last = nn.Linear(feature_dim, feature_dim, bias=False)
+        nn.init.zeros_(last.weight)
+        self.mlp = nn.Sequential(nn.Linear(feature_dim + width, feature_dim), nn.ReLU(), last)
+        model.backbone.register_forward_hook(self._condition)
+
+    @staticmethod
+    def _means(embedded: Tensor, members: Tensor) -> Tensor:
+        return F.normalize(members.to(embedded), p=1, dim=-1) @ embedded
+
+    def _condition(self, module: nn.Module, inputs: tuple[Tensor], features: Tensor) -> Tensor:
+        domains = self.batch.domains
+        with torch.no_grad():
+            prototypes = self._means(self.encoder(inputs[0]), domains[:, None] == domains)
+        return features + self.mlp(torch.cat([features, prototypes], dim=1))
+
+    def forward(self, step: Step) -> Tensor:
+        """Each image is a query, and the others are the support."""
+        embedded = self.encoder(step.source.padded.tensor).float()
+        present, domains = (
+            torch.tensor(step.source.domains).to(embedded.device).unique(return_inverse=True)
+        )
+        others = 1 - torch.eye(len(domains), device=embedded.device)
+        prototypes = self._means(embedded, others[:, None] * F.one_hot(domains, len(present)).T)
+        return F.cross_entropy(-(embedded[:, None] - prototypes).square().sum(dim=2), domains)

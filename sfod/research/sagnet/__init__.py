@@ -1,0 +1,1 @@
+"""SagNet: learn from content under random styles, and unlearn style."""

@@ -1,0 +1,1 @@
+"""SFDA for segmentation: distillation on generated images, and easy and hard patches."""

@@ -1,0 +1,1 @@
+"""SRM: gate each residual branch by its style."""

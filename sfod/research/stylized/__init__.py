@@ -1,0 +1,1 @@
+"""Stylised training images, by AdaIN."""

@@ -1,0 +1,1 @@
+"""Target-specific normalisation: each test batch by its own statistics. No training."""

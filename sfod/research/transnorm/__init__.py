@@ -1,0 +1,1 @@
+"""TransNorm under DANN: more weight on the channels that transfer."""

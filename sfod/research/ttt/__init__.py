@@ -1,0 +1,1 @@
+"""TTT: keep training the shared stages to tell rotations, on the target."""

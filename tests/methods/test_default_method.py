@@ -1,0 +1,310 @@
+"""The default method: its statistics, its labels and its draws."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from detectron2.structures import Boxes, Instances
+from experiments import fold
+from PIL import Image
+from support import TINY, changed, run, trained_of, weights_of, write
+
+from sfod.checkpoint.weights import load_model, read_weights
+from sfod.config import training_config
+from sfod.data.loader import Loader, PseudoLabeledLoader
+from sfod.data.views import Focus
+from sfod.engine.alarms import Alarms
+from sfod.methods import Consensus
+from sfod.methods.default.agreement import FlipConsistency, consensus_ap, flip_consistency
+from sfod.methods.default.draws import draw_images
+from sfod.methods.default.foundation import Foundation
+from sfod.methods.default.statistics import (
+    Consistencies,
+    _restorations,
+    dehaze,
+    fills_only_empty_images,
+    invents_boxes,
+)
+from sfod.methods.default.teacher import choose_scale
+from sfod.modeling.adapters import RCNNPass
+from sfod.modeling.detection_losses import scored_targets
+from sfod.modeling.fusion import fuse
+from sfod.modeling.norms import rebase, statistics_layers
+
+
+def detections(*rows):
+    """From (x1, y1, x2, y2, score, class), on an image of 100×100."""
+    table = torch.tensor(rows).float().view(-1, 6)
+    fields = {"scores": table[:, 4], "pred_classes": table[:, 5].long()}
+    return Instances((100, 100), pred_boxes=Boxes(table[:, :4]), **fields)
+
+
+def selection(folder):
+    return torch.load(folder / "model_final.pth")["selection"]
+
+
+@pytest.fixture
+def clear(data):
+    return data / "cityscapes/leftImg8bit"
+
+
+@pytest.fixture
+def pale(clear, tmp_path):
+    for index, path in enumerate(sorted(clear.rglob("*.png"))):
+        write(tmp_path / f"pale/{index}.png", np.array(Image.open(path)) // 4 + 87)
+    return tmp_path / "pale"
+
+
+def test_fusion_averages_boxes_and_counts_a_miss_as_zero():
+    first = detections([0, 0, 10, 10, 0.9, 0], [50, 50, 60, 60, 0.4, 0])
+    second = detections([2, 0, 12, 10, 0.3, 0], [0, 0, 10, 10, 0.2, 1])
+    fused = fuse([first, second])
+    assert fused.scores.tolist() == pytest.approx([0.6, 0.2, 0.1])
+    assert fused.pred_classes.tolist() == [0, 0, 1]
+    assert fused.pred_boxes.tensor[0].tolist() == pytest.approx([0.5, 0, 10.5, 10])
+    assert len(fuse([detections(), detections()])) == 0
+
+
+def test_targets_are_the_matched_scores_with_the_rest_background():
+    labels = detections([0, 0, 10, 10, 0.6, 0], [0, 0, 10, 12, 0.2, 1], [0, 0, 10, 9, 0.3, 0])
+    boxes = torch.tensor([[0.0, 0, 10, 11], [0, 0, 30, 30]])
+    probs, wanted = scored_targets(boxes, labels, 2)
+    assert probs.flatten().tolist() == pytest.approx([0.6, 0.2, 0.2, 0, 0, 1])
+    assert wanted.tolist() == [[0, 0, 10, 10], [0, 0, 30, 30]]
+    assert scored_targets(boxes, detections(), 2)[0].tolist() == [[0, 0, 1]] * 2
+
+
+def test_fixed_labels_follow_the_loaders_flips_and_sizes(tmp_path):
+    picture = np.zeros((100, 100, 3), np.uint8)
+    picture[20:40, 10:30] = 255
+    cfg = training_config(TINY, ["INPUT.MIN_SIZE_TRAIN", [50]])
+    target = Loader(cfg, ["unused.png", str(write(tmp_path / "a.png", picture))])
+    labels = {1: detections([10, 20, 30, 40, 1, 0])}
+    batch = next(PseudoLabeledLoader(target, labels, [1]).training(8))
+    boxes = [tuple(record["detections"].pred_boxes.tensor[0].int().tolist()) for record in batch]
+    assert set(boxes) == {(5, 10, 15, 20), (35, 10, 45, 20)}
+    assert all(record["image"][0, 15, box[0] + 5] == 255 for record, box in zip(batch, boxes))
+
+
+def test_rare_classes_are_drawn_more_but_a_stray_box_is_not():
+    box = [0, 0, 9, 9]
+    found = {
+        3: detections(*[[*box, 1, 0]] * 246),  # worth 246 / 256^¾ = 3.844
+        5: detections(*[[*box, 1, 1]] * 6),  # 6 / 16^¾ = 0.75
+        7: detections([*box, 0.25, 2], [*box, 0.1, 1]),  # 0.0625 / 10.06^¾ = 0.011
+        9: detections(),
+    }
+    assert Counter(draw_images(found, 100, 1)) == {3: 83, 5: 17}
+    assert Counter(draw_images(found, 100, 0.8)) == {3: 72, 5: 18, 7: 5, 9: 5}
+    assert draw_images({2: detections(), 1: detections()}, 4, 1) == [1, 1, 2, 2]
+
+
+def test_focus_keeps_the_rows_of_the_objects():
+    focus, image = Focus(), torch.zeros(3, 100, 100)
+    assert focus(image) is image
+    focus.aim([detections([0, 85, 10, 100, 0.9, 0])])
+    assert focus(image)[1] == (0, 50, 100, 100)
+    focus.aim([detections([0, 5, 10, 95, 0.9, 0])])
+    assert focus(image)[1] == (0, 0, 100, 100)
+
+
+def test_flip_consistency():
+    plain = detections([0, 0, 10, 10, 0.8, 0], [40, 0, 50, 10, 0.4, 0])
+    flipped = detections([0, 0, 10, 10, 0.5, 0], [40, 0, 50, 10, 0.2, 1])
+    total = (0.8**2 + 0.4**2 + 0.5**2 + 0.2**2) / 2
+    found = flip_consistency([plain], [flipped], [1])
+    assert (*found, found.net, found.ratio) == pytest.approx((0.4, total, 0.8 - total, 0.4 / total))
+    both = flip_consistency([plain, plain], [flipped, flipped[:0]], [1, 3])
+    assert both == pytest.approx((0.4, total + 3 * 0.4))
+
+
+@pytest.mark.parametrize(
+    "candidate, invents",
+    [
+        ((188, 200), False),  # twice the boxes, at a ratio of 0.94
+        ((184, 200), True),  # at 0.92
+        ((80, 105), False),  # hardly any are new
+        ((260, 260), True),
+    ],
+)
+def test_added_boxes_must_be_few_and_consistent(candidate, invents):
+    assert invents_boxes(FlipConsistency(*candidate), FlipConsistency(96, 100)) == invents
+
+
+def test_a_gain_must_show_where_the_source_model_finds_objects_too():
+    def found(overall, occupied):
+        return Consistencies(FlipConsistency(overall, overall), FlipConsistency(occupied, occupied))
+
+    candidates = [found(10.9, 8), found(14.4, 9.5), found(14.4, 9.7), found(900, 12)]
+    assert [fills_only_empty_images(x, found(10, 8)) for x in candidates] == [
+        False,
+        True,
+        False,
+        False,
+    ]
+    assert not fills_only_empty_images(found(900, 0), found(1, 0))
+
+
+def test_consensus_ap_pays_once_for_a_box_and_charges_for_junk():
+    reference = [detections([0, 0, 10, 10, 1, 0], [50, 0, 60, 10, 0.5, 0])]
+    found = detections([0, 0, 10, 10, 0.9, 0], [0, 0, 10, 11, 0.8, 0], [50, 0, 60, 10, 0.7, 0])
+    expected = 100 * (1 + 0.25 * 1.25 / 3) / 1.25
+    assert consensus_ap([found], reference, [1]) == pytest.approx(expected)
+    assert consensus_ap([found[:0]], reference, [1]) == 0
+
+
+def test_a_box_on_an_empty_image_counts_as_often_as_such_images_occur():
+    car, invented = detections([0, 0, 10, 10, 1, 0]), detections([0, 0, 10, 10, 1, 0])
+    assert consensus_ap([invented, car], [detections(), car], [9, 1]) == pytest.approx(10)
+
+
+def test_the_scale_is_the_largest_that_the_detector_follows():
+    agreement = {1: 80, 1.5: 69, 1.25: 70, 1.1: 80}.get
+    assert choose_scale(agreement, [1.1, 1.5, 1.25]) == 1.25
+    assert choose_scale(agreement, [1.5]) == 1
+
+
+@pytest.mark.parametrize("images, rate", [(20, 0.2), (999, 1)])
+def test_few_images_teach_no_more_than_four_epochs(images, rate):
+    method = Consensus()
+    method.cfg = training_config(TINY, ["SOLVER.MAX_ITER", 100, "SOLVER.IMS_PER_BATCH", 4])
+    method.flipped = dict.fromkeys(range(images))
+    assert method.rate(0) == pytest.approx(rate)
+
+
+def test_unreadable_images_are_never_drawn(adapt, clear, tmp_path, capsys):
+    for index, path in enumerate(sorted(clear.rglob("*.png"))):
+        write(tmp_path / f"some/{index}.png", np.array(Image.open(path)) if index % 3 else "junk")
+    folder = adapt("SOLVER.MAX_ITER", 8, images=tmp_path / "some")
+    labels = torch.load(folder / "resume.pth")["method"]["_extra_state"]["labels"]
+    files = sorted((tmp_path / "some").iterdir())
+    assert labels and all(int(files[index].stem) % 3 for index in labels)
+    assert "Skipped 4 unreadable" in capsys.readouterr().out
+
+
+def test_stale_frozen_statistics_are_left_alone(adapt, source, clear, tmp_path):
+    state = weights_of(source)
+    for key in [key for key in state if key.endswith("running_mean")]:
+        layer = key.removesuffix("running_mean")  # the same function, from other statistics
+        state[key] += 3 * (state[layer + "running_var"] + 1e-5).sqrt()
+        state[layer + "bias"] += 3 * state[layer + "weight"]
+    torch.save({"model": state}, tmp_path / "stale.pth")
+    frozen = ["MODEL.RESNETS.NORM", "FrozenBN", "SFOD.SURVEY_IMAGES", 12]
+    after = trained_of(adapt(*frozen, weights=tmp_path / "stale.pth", images=clear))
+    assert all(torch.equal(after[key], state[key]) for key in after if "running" in key)
+
+
+def test_statistics_move_where_they_undo_the_shift(adapt, sound, pale):
+    folder = adapt("SFOD.SURVEY_IMAGES", 12, "SOLVER.MAX_ITER", 0, images=pale, weights=sound)
+    assert "backbone.stem.conv1.norm.running_var" in changed(weights_of(folder), weights_of(sound))
+    assert "are 100% the target's" in selection(folder)
+
+
+@pytest.fixture
+def folded(sound, tmp_path):
+    """The source detector as the model zoo would ship it."""
+    return fold(sound, tmp_path / "folded.pth")
+
+
+def test_rebasing_stores_statistics_and_changes_no_output(folded):
+    cfg = training_config(TINY, ["MODEL.RESNETS.NORM", "FrozenBN", "MODEL.DEVICE", "cpu"])
+    model, images = load_model(cfg, read_weights(str(folded))), [torch.rand(3, 32, 32) * 255]
+    before = RCNNPass(model, images).maps
+    assert not statistics_layers(model)
+    rebase(model, [RCNNPass(model, images)], 1)
+    assert statistics_layers(model)
+    torch.testing.assert_close(RCNNPass(model, images).maps, before, atol=1e-3, rtol=1e-3)
+
+
+def test_source_training_gives_frozen_norms_real_statistics(folded, clear, tmp_path):
+    frozen = ["MODEL.RESNETS.NORM", "FrozenBN", "MODEL.DEVICE", "cpu"]
+    start = ["MODEL.WEIGHTS", folded, "SOLVER.MAX_ITER", 0, "OUTPUT_DIR", tmp_path / "out"]
+    run("train", "--config-file", TINY, *frozen, *start)
+    cfg = training_config(TINY, frozen)
+    files = (folded, tmp_path / "out/model_final.pth")
+    before, after = (load_model(cfg, read_weights(str(path))) for path in files)
+    loader = Loader(cfg, sorted(map(str, (clear / "train").rglob("*.png"))))
+    images = [loader.load(index)["image"] for index in range(len(loader))]
+    first, passes = after.backbone.stem.conv1, [RCNNPass(x, images) for x in (before, after)]
+    inputs = torch.conv2d(passes[1].padded.tensor, first.weight, None, first.stride, first.padding)
+    torch.testing.assert_close(first.norm.running_mean, inputs.mean((0, 2, 3)), atol=1e-3, rtol=0)
+    torch.testing.assert_close(passes[1].maps, passes[0].maps, atol=1e-3, rtol=1e-3)
+
+
+def test_dehazing_undoes_the_scattering_model():
+    scene = torch.rand(3, 96, 192, generator=torch.Generator().manual_seed(0)) * 180
+    scene[0, ::2, ::2], scene[:, :16] = 0, 200  # something black in every patch, below the sky
+    hazy = 0.4 * scene + 0.6 * 200
+    # A twentieth of the haze stays: 0.4 / (1 - 0.95 * 0.6) of the contrast comes back.
+    assert (dehaze(hazy) - (200 + (scene - 200) * 40 / 43))[:, 24:].abs().max() < 0.01
+    assert (dehaze(scene) - scene)[:, 24:].abs().max() < 0.01
+    assert all(dehaze(torch.full((3, 1, 5), x)).eq(x).all() for x in (0.0, 255.0))
+
+
+def test_a_folded_detector_makes_up_for_lost_contrast(adapt, folded, pale):
+    frozen = ["MODEL.RESNETS.NORM", "FrozenBN", "SFOD.SURVEY_IMAGES", 12, "SOLVER.MAX_ITER", 0]
+    assert "times less contrast" in selection(adapt(*frozen, weights=folded, images=pale))
+
+
+@torch.no_grad()
+def test_a_folded_detector_can_answer_haze_as_it_answers_dehazed_images(folded):
+    cfg = training_config(TINY, ["MODEL.RESNETS.NORM", "FrozenBN", "MODEL.DEVICE", "cpu"])
+    model = load_model(cfg, read_weights(str(folded)))
+    hazy = torch.rand(3, 64, 64, generator=torch.Generator().manual_seed(0)) * 64 + 180
+
+    def moments(image):
+        first, pixels = model.backbone.stem.conv1, RCNNPass(model, [image]).padded.tensor
+        maps = first.norm(torch.conv2d(pixels, first.weight, None, first.stride, first.padding))
+        return torch.stack(torch.std_mean(maps, (0, 2, 3)))
+
+    wanted = moments(dehaze(hazy))
+    assert (moments(hazy) - wanted).abs().max() > 0.1
+    steady = Consistencies(FlipConsistency(1, 1), FlipConsistency(1, 1))
+    candidates = _restorations(model, lambda name: steady, lambda: [RCNNPass(model, [hazy])], 1, [])
+    assert [name for name, _, _ in candidates] == ["norms that make up for haze"]
+    assert (moments(hazy) - wanted).abs().max() < 0.01
+
+
+def test_a_foundation_detector_votes_on_the_classes_it_knows(adapt, clear, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    backbone = transformers.ResNetConfig(
+        embedding_size=4, hidden_sizes=[4] * 4, depths=[1] * 4, out_features=["stage4"]
+    )
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "num_queries": 1}
+    config = transformers.DetrConfig(
+        backbone_config=backbone, id2label={0: "kite", 1: "Bus"}, **sizes
+    )
+    detr = transformers.DetrForObjectDetection(config)
+    detr.class_labels_classifier.bias.data[1] = 99
+    last = detr.bbox_predictor.layers[-1]
+    last.weight.data.zero_(), last.bias.data.zero_()  # it finds a bus in the middle quarter
+    detr.save_pretrained(tmp_path / "detr")
+
+    cfg = training_config(TINY, ["MODEL.DEVICE", "cpu"])
+    outsider = Foundation(str(tmp_path / "detr"), cfg.SFOD.CLASSES, cfg)
+    own = detections([25, 25, 75, 75, 0.5, 3], [0, 0, 9, 9, 0.6, 3], [25, 25, 75, 75, 0.3, 1])
+    with torch.no_grad():
+        joined = outsider.join(torch.zeros(3, 100, 100), own, 1 / 3)
+    assert joined.pred_classes.tolist() == [3, 3, 1]
+    assert joined.scores.tolist() == pytest.approx([0.5 * 2 / 3 + 1 / 3, 0.6 * 2 / 3, 0.3])
+
+    named = ["--method", "foundation", "SFOD.METHOD.guarded.foundation", tmp_path / "detr"]
+    state = torch.load(adapt(*named, images=clear) / "resume.pth")["method"]["_extra_state"]
+    assert all(x[classes == 3].max() >= 0.33 for _, _, x, classes in state["labels"].values())
+
+
+@pytest.mark.parametrize(
+    "name, values, message",
+    [
+        ("pseudo_labels_per_image", [4] * 10 + [0.9] * 20, "gone from 4 to 0.9"),
+        ("loss_cls", [0.5] * 10 + [6] * 10, "gone from 0.5 to 6"),
+        ("loss_cls", [3e5], "Check that INPUT.FORMAT"),
+        ("pseudo_labels_per_image", [4] * 10 + [2] * 20, ""),
+    ],
+)
+def test_alarms(name, values, message, caplog):
+    alarms = Alarms()
+    for step, value in enumerate(values):
+        alarms.watch(step, {name: value})
+    assert len(caplog.records) == bool(message) and message in caplog.text
