@@ -1,7 +1,8 @@
 import os
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,9 @@ from filelock import FileLock
 from footage import Generated, write_coco
 from simulated_cuda import simulated_cuda
 from support import TINY, flat, run, write_data_root
+
+from sfod.config import assemble
+from sfod.config.assemble import default_device
 
 torch.set_num_threads(1)  # the tests run in parallel, on models too small to share out
 
@@ -27,6 +31,13 @@ def environment(data, tmp_path_factory):
         patch.setenv("DETECTRON2_DATASETS", str(data))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("OMP_NUM_THREADS", "1")
+        # Tests that compare weights need the same arithmetic on every machine. Those of other
+        # devices and precisions ask for them, through `gpu` and SFOD.PRECISION.
+        if torch.cuda.is_available():
+            torch.cuda.init()
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")  # now only for child processes
+        patch.setattr(assemble, "default_device", lambda: "cpu")
+        patch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
         yield
 
 
@@ -85,7 +96,14 @@ def adapt(source, fog, tmp_path):
 @pytest.fixture(scope="session")
 def gpu():
     """`with gpu():` runs on the real GPU if there is one, and otherwise on a simulated one."""
-    return nullcontext if torch.cuda.is_available() else simulated_cuda
+
+    @contextmanager
+    def using():
+        device = nullcontext() if torch.cuda.is_available() else simulated_cuda()
+        with device, mock.patch.object(assemble, "default_device", default_device):
+            yield
+
+    return using
 
 
 @pytest.fixture(scope="session")

@@ -15,6 +15,7 @@ from support import TINY, changed, results_of, run, trained_of, weights_of
 import sfod
 import sfod.cli.commands
 from sfod.config import adaptation_config
+from sfod.engine.runtime import uses_bfloat16
 from sfod.modeling.adapters import RCNNPass
 from sfod.modeling.build import build_plain
 
@@ -168,3 +169,10 @@ def test_check_fails_where_a_step_does(monkeypatch, capsys):
     monkeypatch.setattr(torch.Tensor, "backward", missing)
     run("check", status=1)
     assert "An adaptation step fails on" in capsys.readouterr().err
+
+
+def test_a_cpu_with_bfloat16_uses_it(monkeypatch):
+    cfg, _ = adaptation_config(TINY, "default")
+    assert not uses_bfloat16(cfg)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    assert uses_bfloat16(cfg)

@@ -60,7 +60,7 @@ def yolo(settings, **more):
 
 VOC = {"JPEGImages/a.png": None, "Annotations/a.xml": voc(), "JPEGImages/b.png": None}
 READABLE = {
-    "coco_float_ids": ({"a.png": None, "l.json": coco(image_id=1.0, category_id=1.0)}, "l.json"),
+    "coco_float_ids": ({"a.png": None, "l.json": coco(image_id=1.0, category_id="1.0")}, "l.json"),
     "coco_windows_path": ({"a.png": None, "l.json": coco("..\\label\\a.png")}, "l.json"),
     "coco_unknown_size": ({"a.png": None, "l.json": coco(size=(0, None))}, "l.json"),
     "scalabel_object": ({"a.png": None, "l.json": {"config": {}, "frames": scalabel()}}, "l.json"),

@@ -190,3 +190,15 @@ def test_a_trained_model_is_fine_tuned_gently(sound, targets, tmp_path):
     (result,) = results.values()
     assert changed(weights_of(sound), weights_of(tmp_path))
     assert result["AP50"] > result["source"]["AP50"] - 1
+
+
+def test_two_processes_hold_out_the_same_images_and_score_alike(guarded):
+    settings = ["SOLVER.MAX_ITER", 2, "MODEL.DEVICE", "cpu", "SFOD.PRECISION", "float32"]
+    one, two = (
+        torch.load(guarded("twins", *settings, "--num-gpus", count, output=count)[0] / "resume.pth")
+        for count in "12"
+    )
+    assert one["guard"]["sample"] == two["guard"]["sample"]
+    assert one["guard"]["trainable"] == two["guard"]["trainable"]
+    first, second = (state["guard"]["candidates"]["scores"] for state in (one, two))
+    assert len(first) > 1 and first == pytest.approx(second, abs=2)

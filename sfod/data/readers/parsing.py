@@ -18,7 +18,7 @@ def reading(where: object, form: str) -> Iterator[None]:
         yield
     except KeyError as error:
         raise SfodError(f"{where} is not valid {form}: {error} is missing.") from error
-    except (ValueError, TypeError, IndexError, AttributeError, SyntaxError) as error:
+    except (ValueError, OverflowError, TypeError, IndexError, AttributeError, SyntaxError) as error:
         raise SfodError(f"{where} is not valid {form}: {error}") from error
 
 
@@ -42,7 +42,7 @@ def images_by_stem(folders: Iterable[Path]) -> dict[str, list[Path]]:
 
 def as_id(value: Any) -> str:
     """An id as text. Spreadsheets and pandas write the id 1 as 1.0."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    return str(value).removesuffix(".0")
 
 
 def path_endings(name: str) -> list[str]:

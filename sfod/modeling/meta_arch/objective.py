@@ -13,7 +13,7 @@ from sfod.registry import LOSSES, enabled
 
 class Objective(nn.Module):
     """Every entry takes two arguments besides its own: `weight`, and `background`, which shows
-    a loss all K + 1 classes of a detector instead of the foreground view.
+    a loss all K + 1 classes of a detector instead of foreground-only rows.
 
     Args:
         layers: name -> a layer of the model and its weight. Those with a loss join the others.
