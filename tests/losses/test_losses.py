@@ -19,7 +19,10 @@ Z = [[2.0, 1.0, 0.0], [0.0, 0.5, 3.0]]
 P = [[exp(z) / sum(map(exp, row)) for z in row] for row in Z]
 K, D = 3, 4
 ROW_LOSSES = [
-    n for n, loss in LOSSES.items() if not (isinstance(loss, type) and issubclass(loss, Term))
+    n
+    for n, loss in LOSSES.items()
+    if loss.__module__.startswith("sfod.")
+    and not (isinstance(loss, type) and issubclass(loss, Term))
 ]
 ROW_LOSSES.remove("easy_hard_patches")  # two opposed losses, and for pixels alone
 
