@@ -124,13 +124,9 @@ class Suite:
         source, shipped = read_weights(str(self.weights)), read_weights(str(output / MODEL_FILE))
         assert source.state and shipped.state
         before = after = self._score(self.weights, case.val, self.folder / "source")
-        if not all(torch.equal(x.to(y), y) for x, y in _pairs(source.state, shipped.state)):
+        if not all(torch.equal(source.state[key].to(x), x) for key, x in shipped.state.items()):
             after = self._score(output / MODEL_FILE, case.val, output)
         return before, after, shipped.selection.split(":")[0]
-
-
-def _pairs(first: dict[str, Any], second: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
-    return ((first[key], value) for key, value in second.items())
 
 
 def open_suite(kind: str, folder: Path) -> Suite:

@@ -8,7 +8,7 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from sfod.checkpoint.class_names import class_names
-from sfod.checkpoint.weights import Weights, read_weights
+from sfod.checkpoint.weights import Weights, inherit_pixel_range, read_weights
 from sfod.config import adaptation_config
 from sfod.config.merge import convert
 from sfod.data.classes import Labels
@@ -56,7 +56,7 @@ def open_model(
     cfg, trained_on = adaptation_config(config_file, method, overrides, for_display)
     runtime.start(cfg)
     weights = read_weights(cfg.MODEL.WEIGHTS)
-    cfg.SFOD.PIXEL_RANGE = cfg.SFOD.PIXEL_RANGE or list(weights.pixel_range)
+    inherit_pixel_range(cfg, weights)
     return cfg, weights, class_names(cfg, weights, trained_on, required=bool(cfg.DATASETS.TEST))
 
 

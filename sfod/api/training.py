@@ -10,7 +10,7 @@ from sfod.api.inputs import Overrides, Pathlike, Paths, as_list, open_model, ope
 from sfod.api.publishing import publish
 from sfod.api.scoring import score_weights
 from sfod.checkpoint.class_names import class_names, or_numbers
-from sfod.checkpoint.weights import Weights, load_model, read_weights
+from sfod.checkpoint.weights import Weights, inherit_pixel_range, load_model, read_weights
 from sfod.config import training_config
 from sfod.config.checks import check_effective
 from sfod.config.merge import parse_pairs
@@ -90,7 +90,7 @@ def train(
     weights = read_weights(cfg.MODEL.WEIGHTS)
     if weights.trained and not eval_only:
         cfg = training_config(config_file, settings, trained=True)
-    cfg.SFOD.PIXEL_RANGE = cfg.SFOD.PIXEL_RANGE or list(weights.pixel_range)
+    inherit_pixel_range(cfg, weights)
     required = bool(cfg.DATASETS.TEST or cfg.DATASETS.TRAIN)
     names = class_names(cfg, weights, cfg.DATASETS.TRAIN or cfg.SFOD.TARGET, required)
     if not eval_only:

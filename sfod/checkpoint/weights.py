@@ -118,6 +118,11 @@ def preprocessing(cfg: CfgNode) -> dict[str, Any]:
     }
 
 
+def inherit_pixel_range(cfg: CfgNode, weights: Weights) -> None:
+    """Unless `SFOD.PIXEL_RANGE` is given, set it to the range that `weights` were trained with."""
+    cfg.SFOD.PIXEL_RANGE = cfg.SFOD.PIXEL_RANGE or list(weights.pixel_range)
+
+
 def load_model(cfg: CfgNode, weights: Weights, trained: bool = True) -> Any:
     """The plain model in evaluation mode. If `trained`, the weights must cover all of it."""
     if trained and not weights.trained:

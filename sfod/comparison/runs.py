@@ -13,7 +13,7 @@ from detectron2.config import CfgNode
 from detectron2.utils import comm
 
 from sfod.checkpoint.class_names import class_names
-from sfod.checkpoint.weights import load_model, read_weights
+from sfod.checkpoint.weights import inherit_pixel_range, load_model, read_weights
 from sfod.config import training_config
 from sfod.engine import runtime
 from sfod.engine.inference import score
@@ -55,7 +55,7 @@ class Benchmark:
         runtime.start(self.cfg)
         weights = read_weights(self.cfg.MODEL.WEIGHTS)
         self.trained = weights.trained
-        self.cfg.SFOD.PIXEL_RANGE = self.cfg.SFOD.PIXEL_RANGE or list(weights.pixel_range)
+        inherit_pixel_range(self.cfg, weights)
         self.classes = class_names(self.cfg, weights, self.cfg.DATASETS.TRAIN, required=True)
         test = open_labels(self.cfg, self.cfg.DATASETS.TEST[0], self.classes)
         self.metric = SCORERS[test.dataset.task].metrics[0]

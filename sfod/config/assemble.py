@@ -143,8 +143,7 @@ def with_recipe(cfg: CfgNode) -> CfgNode:
     cfg.defrost()
     for module in cfg.SFOD.IMPORTS:
         _import(module)
-    for key in checks.SCORE_THRESHOLDS:
-        merge(cfg, parse_pairs([key, min(lookup(cfg, key), checks.MIN_SCORE)])[0])
+    _keep_low_scores(cfg, overrides=[], keep_lower=True)
     merged = _defaults()
     changed = _changes(cfg.SFOD, merged.SFOD)
     for settings in _recipe(cfg, trained=False):

@@ -133,12 +133,11 @@ class Method(nn.Module):
     def finish(self, model: Learner) -> dict[str, Tensor]:
         """After the last step. Returns the source statistics that the checkpoint is to carry."""
         with evaluating(model):
-            trained = self.trains
-            if trained and model.batch_statistics and statistics_layers(model.exported):
+            if self.trains and model.batch_statistics and statistics_layers(model.exported):
                 # The running averages describe augmented batches and earlier weights.
                 passes = self.survey(model, "Final statistics", model.exported)
                 measure_statistics(model.exported, passes, model.rois)
-            for layer in layers_of(model.exported).values() if trained else ():
+            for layer in layers_of(model.exported).values() if self.trains else ():
                 layer.finish(partial(self.survey, model, "Survey", model.exported))
             if self.domains.target is not None:
                 return {}

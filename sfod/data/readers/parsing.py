@@ -29,6 +29,11 @@ def text_lines(path: Path) -> Iterator[tuple[str, list[str]]]:
             yield f"Line {number} of {path}", fields
 
 
+def listed_names(path: Path) -> list[str]:
+    """The entries of a file that holds one a line. They may contain spaces."""
+    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
+
+
 def images_by_stem(folders: Iterable[Path]) -> dict[str, list[Path]]:
     """The images under the first of the folders that holds any, by name without suffix."""
     found: dict[str, list[Path]] = {}

@@ -7,9 +7,8 @@ from xml.etree import ElementTree
 
 from sfod.data.dataset import DIFFICULT, OBJECT, Box, Dataset, Frame, require, stated_size
 from sfod.data.images import list_files
-from sfod.data.readers.parsing import images_by_stem, reading
+from sfod.data.readers.parsing import images_by_stem, listed_names, reading
 from sfod.errors import SfodError
-from sfod.files import read_text
 
 
 class Voc(Dataset):
@@ -45,7 +44,7 @@ class Voc(Dataset):
     def _listed(self, listing: Path, by_stem: dict[str, Path]) -> list[Path]:
         """A class's own list, such as car_val.txt, follows each name with 1, 0 or -1."""
         labels = []
-        for line in filter(None, map(str.strip, read_text(listing).splitlines())):
+        for line in listed_names(listing):
             name = re.sub(r"\s+(-1|0|1)$", "", line)
             found = by_stem.get(line) or by_stem.get(name) or by_stem.get(Path(name).stem)
             labels.append(

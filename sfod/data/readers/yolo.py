@@ -10,9 +10,8 @@ from typing import Any
 from sfod.config.yaml_files import read_yaml
 from sfod.data.dataset import OBJECT, Box, Dataset, Frame, require
 from sfod.data.images import SUFFIXES, image_size, list_files, list_images
-from sfod.data.readers.parsing import locate, reading, rename_folder, text_lines
+from sfod.data.readers.parsing import listed_names, locate, reading, rename_folder, text_lines
 from sfod.errors import SfodError, some
-from sfod.files import read_text
 
 _NAME_FILES = ("data.yaml", "dataset.yaml", "data.yml", "classes.txt", "obj.names")
 
@@ -62,8 +61,7 @@ class Yolo(Dataset):
                 if path in (names, names.parent):
                     self.groups = _split_images(names, settings, split)
             else:
-                lines = filter(None, map(str.strip, read_text(names).splitlines()))
-                self.names = dict(enumerate(lines))
+                self.names = dict(enumerate(listed_names(names)))
         self.classes = [self.names[index] for index in sorted(self.names)]
         if not self.groups:
             self._open_folder(path.parent if path.is_file() else path)
@@ -96,9 +94,8 @@ class Yolo(Dataset):
             texts = {p.relative_to(labels).with_suffix(""): p for p in list_files(labels, [".txt"])}
             found = {image: texts[name] for image, name in zip(images, names) if name in texts}
             stray = sorted(filter(_holds_boxes, set(texts.values()) - set(found.values())))
-            if stray and (
-                found or labels in usual
-            ):  # a neighbouring folder may be another data set's
+            # A neighbouring folder that labels none of these images may be another data set's.
+            if stray and (found or labels in usual):
                 raise SfodError(
                     f"{len(stray)} YOLO label file(s) are named like no image in {folder}: "
                     f"{some(stray, 3)}.\nThe labels of a.png belong in a.txt."
@@ -196,9 +193,8 @@ def _find_entry(file: Path, root: str, value: str) -> Path:
 
 
 def _listed_images(listing: Path) -> list[Path]:
-    lines = filter(None, map(str.strip, read_text(listing).splitlines()))
     images = []
-    for line in lines:
+    for line in listed_names(listing):
         path = Path(locate(listing.parent, line))
         if not path.is_file() and Path(line).is_file():
             path = Path(line).absolute()
