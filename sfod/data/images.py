@@ -64,10 +64,10 @@ def image_size(path: str | Path) -> tuple[int, int]:
             # PNG would decode every pixel to look for a late EXIF block.
             exif = {} if image.format == "PNG" and "exif" not in image.info else image.getexif()
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        if isinstance(error, UnidentifiedImageError) and _is_tiff(path):
-            height, width = _decode(path).shape[:2]  # Pillow lacks float and 32-bit colour
-            return height, width
-        raise UnreadableImage(f"Cannot read the image {path}: {error}") from error
+        if not (isinstance(error, UnidentifiedImageError) and _is_tiff(path)):
+            raise UnreadableImage(f"Cannot read the image {path}: {error}") from error
+        height, width = _decode(path).shape[:2]  # Pillow lacks float and 32-bit colour
+        exif = {}
     if width * height > MAX_PIXELS:
         raise UnreadableImage(f"{path} is {width}×{height}; the limit is {MAX_PIXELS:,} pixels.")
     return (width, height) if exif.get(0x0112, 1) > 4 else (height, width)

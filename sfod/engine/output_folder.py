@@ -12,7 +12,7 @@ from sfod.errors import SfodError, printable
 from sfod.files import remove_partials
 from sfod.progress import console
 
-_LOCK_FILE = ".lock"
+_LOCK_FILE = ".sfod.lock"
 _logger = logging.getLogger("sfod")
 
 

@@ -54,6 +54,12 @@ def test_one_mapping_serves_the_whole_data_set_whatever_its_dead_pixels(tmp_path
     assert means == pytest.approx([255 * 255 / 1010, 255 * 755 / 1010], abs=1)
 
 
+def test_the_pixel_limit_holds_for_float_colour_tiffs(tmp_path, monkeypatch):
+    monkeypatch.setattr("sfod.data.images.MAX_PIXELS", 1000)
+    with pytest.raises(SfodError, match="is 256×8; the limit is 1,000"):
+        read_image(save(tmp_path / "a.tif", np.dstack([RAMP] * 3), np.float32))
+
+
 def test_floats_that_are_not_numbers_become_black(tmp_path):
     values = RAMP / 255
     values[:, 200] = np.nan

@@ -120,6 +120,11 @@ def test_a_second_run_into_a_folder_in_use_is_refused(adapt, capsys):
     assert (folder / "model_final.pth").exists() and not list(folder.glob(".*"))
 
 
+def test_another_programs_lock_file_is_left_alone(adapt, tmp_path):
+    theirs = write(tmp_path / "out/.lock", "theirs")
+    assert adapt() == theirs.parent and theirs.read_text() == "theirs"
+
+
 def test_a_full_disk_leaves_the_last_checkpoint(adapt, capsys):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     ACTIONS[3] = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
