@@ -12,7 +12,7 @@ import sfod
 from sfod.config import adaptation_config, recipe_names
 from sfod.data.duplicates import Gallery, thumbnail
 from sfod.methods import Domains, build_method
-from sfod.methods.guard import SOURCE, Candidates, required_score
+from sfod.methods.guard import SOURCE, Candidates, Guard, required_score
 
 FOOTAGE = Generated()
 
@@ -138,6 +138,21 @@ def test_a_collapsed_run_rolls_back_and_does_no_harm(guarded, targets, method, c
     (result,) = results_of(folder).values()
     assert result["AP50"] > result["source"]["AP50"] - 0.5
     assert "the source model" in (folder / "report.html").read_text()
+
+
+def test_training_goes_on_from_sound_weights_after_a_collapse(guarded, sound, monkeypatch):
+    after_step, differences = Guard.after_step, []
+
+    def recording(guard, step):
+        collapsed = after_step(guard, step)
+        if collapsed:
+            for network in (guard.model.student, guard.model.teacher):
+                differences.append(changed(network.state_dict(), weights_of(sound)))
+        return collapsed
+
+    monkeypatch.setattr(Guard, "after_step", recording)
+    guarded("clear", "SFOD.NORM.BLEND", 0, "SOLVER.BASE_LR", 0.3, "SFOD.EMA", 0.1, *SHORT)
+    assert differences[:2] == [set(), set()]
 
 
 @pytest.mark.parametrize("method", ["default", "mean_teacher"])
