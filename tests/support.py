@@ -149,8 +149,8 @@ def write_data_root(root):
 
 
 def losses_for(task):
-    """The shipped losses that work on a task with one source domain, without a download."""
-    barred = {"domains", "download", "segmenter", "dense", "detector"} - {
+    """The shipped losses that work on a task with one source domain."""
+    barred = {"domains", "segmenter", "dense", "detector"} - {
         "detection": {"dense", "detector"},
         "segmentation": {"dense", "segmenter"},
     }.get(task, set())

@@ -29,7 +29,7 @@ def label_free_scores(cfg: CfgNode, paths: Sequence[str]) -> list[float]:
     target = open_target(cfg)
     models = (load_model(cfg, read_weights(path)) for path in paths)
     if adapter_for(cfg).task != "detection":
-        batches = list(target.survey(cfg.SFOD.SURVEY_IMAGES, 16))
+        batches = list(target.calibration_batches(cfg.SFOD.SURVEY_IMAGES, 16))
         return [_mutual_information(model, batches) for model in models]
     method, first = Method(), load_model(cfg, read_weights(paths[0]))
     method.cfg, method.domains = cfg, Domains(None, target)

@@ -11,6 +11,7 @@ from sfod import registry
 from sfod.config.merge import given_keys, lookup
 from sfod.config.yaml_files import Settings
 from sfod.errors import SfodError, some
+from sfod.losses.needs import Need
 from sfod.registry import enabled
 
 logger = logging.getLogger(__name__)
@@ -213,10 +214,10 @@ def _without_effect(cfg: CfgNode) -> Iterator[tuple[tuple[str, ...], str]]:
     components += [registry.LAYERS[name] for name in enabled(sfod.LAYERS)]
     needs = {need for component in components for need in getattr(component, "needs", ())}
     for need, keys in {
-        "labeler": ("SFOD.LABELER",),
-        "committee": ("SFOD.COMMITTEE_VIEWS", "SFOD.COMMITTEE_SIZE"),
-        "image_discriminator": ("SFOD.IMAGE_DISCRIMINATOR",),
-        "instance_discriminator": ("SFOD.INSTANCE_DISCRIMINATOR",),
+        Need.LABELER: ("SFOD.LABELER",),
+        Need.COMMITTEE: ("SFOD.COMMITTEE_VIEWS", "SFOD.COMMITTEE_SIZE"),
+        Need.IMAGE_DISCRIMINATOR: ("SFOD.IMAGE_DISCRIMINATOR",),
+        Need.INSTANCE_DISCRIMINATOR: ("SFOD.INSTANCE_DISCRIMINATOR",),
     }.items():
         if components and need not in needs:
             yield keys, "none of this method's losses uses it"

@@ -66,7 +66,7 @@ def add_sfod_config(cfg: CfgNode) -> None:
     sfod.NORM.BATCH_STATISTICS = True
     # With no usable statistics in the model, stop instead of going on without them.
     sfod.NORM.REQUIRED = False
-    # How many images a pass over a domain reads: for statistics, centroids or a mean image.
+    # How many calibration images give norm statistics, centroids or a mean image.
     sfod.SURVEY_IMAGES = 200
 
     # "sgd" or "adamw". SOLVER holds the learning rate, momentum, decay, schedule and clipping.

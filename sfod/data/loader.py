@@ -48,9 +48,18 @@ class Loader:
         pixel_range: the values that become 0 and 255 in images of more than 8 bits.
     """
 
-    def __init__(self, cfg: CfgNode, files: Sequence[str], stream: int = 0) -> None:
+    def __init__(
+        self,
+        cfg: CfgNode,
+        files: Sequence[str],
+        stream: int = 0,
+        pixel_range: list[float] | None = None,
+    ) -> None:
+        self.cfg = cfg
         self.files, self.input, self.image_format = files, cfg.INPUT, image_format(cfg)
-        self.pixel_range = pixel_range_of(files, cfg.SFOD.PIXEL_RANGE)
+        if pixel_range is None:
+            pixel_range = pixel_range_of(files, cfg.SFOD.PIXEL_RANGE)
+        self.pixel_range = pixel_range
         self.seed = (max(cfg.SEED, 0), stream)
         self.workers = max(cfg.DATALOADER.NUM_WORKERS, 1)
         self.skipped: set[str] = set()
@@ -133,7 +142,7 @@ class Loader:
         """The indices in a random order that the seed fixes."""
         return _shuffled(len(self), (*self.seed, 0))
 
-    def survey(self, images: int, batch_size: int) -> Iterator[list[Input]]:
+    def calibration_batches(self, images: int, batch_size: int) -> Iterator[list[Input]]:
         """This process's share of the first `images` in `order`, at test size; at least one."""
         share = self.order[self.rank : images : self.world] or self.order[:1]
         return _batched(self._ahead(self._load_or_next, share, batch_size), batch_size)
@@ -237,9 +246,9 @@ class PseudoLabeledLoader(Loader):
     def __init__(
         self, target: Loader, labels: Mapping[int, Instances], draws: Sequence[int]
     ) -> None:
-        vars(self).update(vars(target))  # its settings, its pixel range and its skipped files
-        self.files = [target.files[index] for index in draws]
-        self.labels, self.groups = [labels[index] for index in draws], [range(len(draws))]
+        files = [target.files[index] for index in draws]
+        super().__init__(target.cfg, files, pixel_range=target.pixel_range)
+        self.skipped, self.labels = target.skipped, [labels[index] for index in draws]
 
     def _label(self, record: Input, flips: list[int]) -> Input:
         size = tuple(record["image"].shape[1:])

@@ -57,9 +57,9 @@ class SuperTarget(View):
         self.perturbation.lerp_(all_sum(total) / all_sum(count), 1 - self.momentum * self.started)
         self.started.fill_(True)
 
-    def prepare(self, survey: Callable[[], Iterable[Tensor]]) -> None:
+    def prepare(self, images: Callable[[], Iterable[Tensor]]) -> None:
         if self.estimator == "dataset":
-            self._absorb(survey())
+            self._absorb(images())
 
     def observe(self, images: Sequence[Tensor]) -> None:
         # Outside sfod's trainer nobody calls `prepare`, and the first batch stands in.

@@ -25,8 +25,8 @@ class View(nn.Module):
     def __init__(self) -> None:
         super().__init__()
 
-    def prepare(self, survey: Callable[[], Iterable[Tensor]]) -> None:
-        """Called once before training. `survey()` yields a sample of the training images."""
+    def prepare(self, images: Callable[[], Iterable[Tensor]]) -> None:
+        """Called once before training. `images()` yields a sample of the training images."""
 
     def observe(self, images: Sequence[Tensor]) -> None:
         """Called with each plain batch before its images go through."""

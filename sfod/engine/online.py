@@ -45,9 +45,11 @@ class Online:
             cfg.MODEL.DEVICE
         )
         losses = self.model.objective.losses.values()
-        surveys = any(getattr(loss, "refresh_period", 0) or hasattr(loss, "fit") for loss in losses)
+        needs_data_set = any(
+            getattr(loss, "refresh_period", 0) or hasattr(loss, "fit") for loss in losses
+        )
         if (
-            surveys
+            needs_data_set
             or not losses
             or (cfg.SFOD.NORM.BLEND > 0 and not cfg.SFOD.NORM.BATCH_STATISTICS)
         ):

@@ -18,7 +18,7 @@ from sfod.losses.distributed import all_mean
 from sfod.methods import Method
 from sfod.modeling import Learner
 from sfod.modeling.layers import layers_of
-from sfod.solver.schedule import rate_factor
+from sfod.solver.schedule import lr_multiplier
 
 
 class Updater:
@@ -87,7 +87,7 @@ class Updater:
         self.method.before_step(model, step)
         for group, rate in zip(self._groups, self.rates):
             group["lr"] = (
-                rate * self.damping * rate_factor(cfg.SOLVER, step) * self.method.rate(step)
+                rate * self.damping * lr_multiplier(cfg.SOLVER, step) * self.method.rate(step)
             )
         before = [buffer.clone() for buffer in self._buffers]
         model.zero_grad()

@@ -20,6 +20,7 @@ from sfod.losses.multi_domain import (
     DomainCoral,
     DomainMMD,
 )
+from sfod.losses.needs import Need
 from sfod.losses.open_set import OpenSet, one_vs_all, open_set_entropy
 from sfod.losses.pseudo_label import (
     CentroidPseudoLabel,
@@ -50,6 +51,7 @@ __all__ = [
     "InformationEntropy",
     "LocalStructure",
     "Loss",
+    "Need",
     "OpenSet",
     "Rows",
     "SelectiveEntropy",

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd import Function
 
+from sfod.losses.needs import Need
 from sfod.losses.rows import Loss, Rows
 from sfod.registry import LOSSES
 
@@ -47,7 +48,7 @@ class ClassifierDiscrepancy(Loss):
     features learn to make them agree.
     """
 
-    needs = ("source",)
+    needs = (Need.SOURCE,)
 
     def __init__(self, num_classes: int, feature_dim: int, reversal: float = 1.0) -> None:
         super().__init__()

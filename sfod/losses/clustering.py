@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sfod.losses.confidence import diversity, spread
+from sfod.losses.confidence import diversity, evenly_spaced
 from sfod.losses.distributed import all_cat, push
 from sfod.losses.rows import EPS, Loss, Rows
 from sfod.registry import LOSSES
@@ -37,10 +37,12 @@ class LocalStructure(Loss):
     def forward(self, rows: Rows) -> Tensor:
         directions = F.normalize(rows.vectors.detach(), dim=1)
         similarity = directions @ self.bank_features.to(directions.dtype).T
-        barred = ~self.bank_probs.any(dim=1)
+        excluded = ~self.bank_probs.any(dim=1)
         if rows.groups is not None:
-            barred = barred | (rows.groups[:, None] == self.bank_groups)
-        closeness, nearest = similarity.masked_fill(barred, -torch.inf).topk(self.neighbors, dim=1)
+            excluded = excluded | (rows.groups[:, None] == self.bank_groups)
+        closeness, nearest = similarity.masked_fill(excluded, -torch.inf).topk(
+            self.neighbors, dim=1
+        )
         agreement = (rows.probs[:, None] * self.bank_probs[nearest]).sum(dim=2)
         loss = -rows.mean(((agreement + EPS).log() * closeness.isfinite()).sum(dim=1))
         if self.training:
@@ -48,7 +50,7 @@ class LocalStructure(Loss):
         return loss + diversity(rows)
 
     def _store(self, rows: Rows, directions: Tensor) -> None:
-        kept = spread(rows, max(len(self.bank_probs) // 8, 1))
+        kept = evenly_spaced(rows, max(len(self.bank_probs) // 8, 1))
         groups = torch.full_like(kept, -1)
         if rows.groups is not None:
             groups = rows.groups[kept]

@@ -24,7 +24,7 @@ def entropy(rows: Rows) -> Tensor:
 
 @LOSSES.register()
 def diversity(rows: Rows) -> Tensor:
-    """-H(mean p): least when the batch uses all classes alike."""
+    """-H(mean p): minimal when the batch predicts all classes equally often."""
     mean = rows.mean(rows.probs)
     return (mean * (mean + EPS).log()).sum()
 
@@ -76,7 +76,7 @@ def update_mean_probs(running: Tensor, rows: Rows, momentum: float) -> None:
 
 @LOSSES.register("class_distribution")
 class ClassDistribution(Loss):
-    """KL(running mean of p || prior), the companion of HLR and SLR. The prior starts it off."""
+    """KL(running mean of p || prior), as used with HLR and SLR. The mean starts at the prior."""
 
     prior: Tensor
     running: Tensor
@@ -117,11 +117,11 @@ class InformationEntropy(Loss):
         counts = 1 + torch.bincount(self.queue + 1, minlength=self.num_classes + 1)[1:]
         loss = rows.mean((rows.probs * (counts / counts.sum()).log()).sum(dim=1))
         if self.training:
-            push(self.queue, rows.logits.argmax(dim=1)[spread(rows, len(self.queue))])
+            push(self.queue, rows.logits.argmax(dim=1)[evenly_spaced(rows, len(self.queue))])
         return loss
 
 
-def spread(rows: Rows, most: int) -> Tensor:
+def evenly_spaced(rows: Rows, most: int) -> Tensor:
     """Indices of at most `most` rows with weight above one half, evenly spaced among them."""
     kept = (rows.mass > 0.5).nonzero()[:, 0]
     count = min(most, len(kept))

@@ -5,25 +5,26 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from sfod.losses.needs import Need
 from sfod.losses.rows import EPS, Loss, Rows
 from sfod.registry import LOSSES
 
 
-def _shares(rows: Rows) -> Tensor:
+def _normalized_weights(rows: Rows) -> Tensor:
     return rows.mass / rows.mass.sum().clamp(min=EPS)
 
 
 def _covariance(rows: Rows) -> Tensor:
     """Unbiased weighted covariance [D, D]; zero for one row."""
-    shares, centred = _shares(rows), rows.vectors - rows.mean(rows.vectors)
-    return (centred.T * shares) @ centred / (1 - shares.square().sum()).clamp(min=1e-3)
+    weights, centred = _normalized_weights(rows), rows.vectors - rows.mean(rows.vectors)
+    return (centred.T * weights) @ centred / (1 - weights.square().sum()).clamp(min=1e-3)
 
 
 @LOSSES.register("coral")
 class Coral(Loss):
     """Mean squared difference of the feature means, plus that of the covariances."""
 
-    needs = ("source",)
+    needs = (Need.SOURCE,)
 
     def forward(self, rows: Rows) -> Tensor:
         source = rows.source_rows
@@ -36,10 +37,10 @@ class Coral(Loss):
 class MMD(Loss):
     """Squared maximum mean discrepancy under a sum of Gaussian kernels exp(-gamma · distance²).
 
-    The cost is quadratic, so each domain is thinned evenly to about `max_rows`.
+    The cost is quadratic, so each domain is subsampled evenly to about `max_rows`.
     """
 
-    needs = ("source",)
+    needs = (Need.SOURCE,)
 
     def __init__(
         self,
@@ -52,7 +53,7 @@ class MMD(Loss):
     def forward(self, rows: Rows) -> Tensor:
         target, source = rows.thinned(self.max_rows), rows.source_rows.thinned(self.max_rows)
         points = torch.cat([target.vectors, source.vectors])
-        signed = torch.cat([_shares(target), -_shares(source)])
+        signed = torch.cat([_normalized_weights(target), -_normalized_weights(source)])
         products = points @ points.T
         norms = products.diagonal()
         distances = (norms[:, None] + norms - 2 * products).clamp(min=0)

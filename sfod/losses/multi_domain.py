@@ -11,34 +11,37 @@ from torch import Tensor, nn
 from sfod.losses.adversarial import labeled, scale_gradient
 from sfod.losses.discrepancy import MMD, Coral
 from sfod.losses.distributed import all_sum
+from sfod.losses.needs import Need
 from sfod.losses.rows import EPS, Loss, Rows
 from sfod.registry import LOSSES
 
 
 def ramp(progress: float) -> float:
-    """From 0 at the start of training to almost 1 at its middle."""
+    """DANN's schedule, 2 / (1 + exp(-10 · progress)) - 1, which rises from 0 to 1."""
     return 2 / (1 + math.exp(-10 * progress)) - 1
 
 
-def judge(inputs: int, outputs: int, hidden: int = 256) -> nn.Module:
-    """A discriminator on rows."""
+def row_discriminator(inputs: int, outputs: int, hidden: int = 256) -> nn.Module:
+    """A two-layer MLP that predicts a row's domain."""
     return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
 
 
 @LOSSES.register("domain_adversarial")
 class DomainAdversarial(Loss):
-    """DANN (Ganin and Lempitsky, 2015): the features learn to hide source from target."""
+    """DANN (Ganin and Lempitsky, 2015): a domain discriminator behind gradient reversal."""
 
-    needs = ("source",)
+    needs = (Need.SOURCE,)
 
     def __init__(self, feature_dim: int, reversal: float = 1.0) -> None:
         super().__init__()
-        self.judge, self.reversal = judge(feature_dim, 1), reversal
+        self.discriminator, self.reversal = row_discriminator(feature_dim, 1), reversal
 
     def forward(self, rows: Rows) -> Tensor:
         scale = -self.reversal * ramp(rows.progress)
         source, target = (
-            side.mean(F.softplus(sign * self.judge(scale_gradient(side.vectors, scale))[:, 0]))
+            side.mean(
+                F.softplus(sign * self.discriminator(scale_gradient(side.vectors, scale))[:, 0])
+            )
             for sign, side in ((-1, rows.source_rows), (1, rows))
         )
         return (source + target) / 2
@@ -46,10 +49,13 @@ class DomainAdversarial(Loss):
 
 @LOSSES.register("centroid_alignment")
 class CentroidAlignment(Loss):
-    """MSTN (Xie et al., ICML 2018): the mean squared distance between each class's moving
-    centroids in the two domains, on the ramp. Target rows count for their predicted class."""
+    """MSTN (Xie et al., ICML 2018): aligns each class's centroids in the two domains.
 
-    needs = ("source",)
+    The loss is `ramp` times their mean squared distance. Centroids are moving averages, and a
+    target row counts for its predicted class.
+    """
+
+    needs = (Need.SOURCE,)
     centroids: Tensor
 
     def __init__(self, num_classes: int, feature_dim: int, momentum: float = 0.7) -> None:
@@ -91,7 +97,7 @@ def between_domains(distance: Loss, rows: Rows) -> Tensor:
 class DomainCoral(Loss):
     """`coral` between the source domains, as in DomainBed."""
 
-    needs = ("domains", "domain pairs")
+    needs = (Need.DOMAINS, Need.TWO_IMAGES_PER_DOMAIN)
 
     def forward(self, rows: Rows) -> Tensor:
         return between_domains(Coral(), rows)
@@ -101,7 +107,7 @@ class DomainCoral(Loss):
 class DomainMMD(Loss):
     """`mmd` between the source domains, as in DomainBed."""
 
-    needs = ("domains",)
+    needs = (Need.DOMAINS,)
 
     def forward(self, rows: Rows) -> Tensor:
         return between_domains(MMD(), rows)
@@ -109,28 +115,32 @@ class DomainMMD(Loss):
 
 @LOSSES.register("conditional_adversarial")
 class ConditionalAdversarial(Loss):
-    """CIDDG (Li et al., ECCV 2018): a discriminator for each class, and one for all in which the
-    classes weigh alike. Both losses are means over the batch's cells of one domain and class,
-    where the paper sums."""
+    """CIDDG (Li et al., ECCV 2018): a domain discriminator for each class, and a global one.
 
-    needs = ("domains",)
+    Rows are weighted so that every pair of a domain and a class counts equally. Both losses are
+    means over those pairs, where the paper sums.
+    """
+
+    needs = (Need.DOMAINS,)
 
     def __init__(
         self, num_classes: int, feature_dim: int, domains: int, reversal: float = 1.0
     ) -> None:
         super().__init__()
         self.reversal = reversal
-        self.judges = nn.ModuleList(judge(feature_dim, domains) for _ in range(num_classes + 1))
+        self.discriminators = nn.ModuleList(
+            row_discriminator(feature_dim, domains) for _ in range(num_classes + 1)
+        )
 
     def forward(self, rows: Rows) -> dict[str, Tensor]:
         (rows, classes), domains = labeled(rows), _domains(rows)
-        cell = (domains * len(self.judges) + classes).unique(return_inverse=True)[1]
+        cell = (domains * len(self.discriminators) + classes).unique(return_inverse=True)[1]
         sizes = rows.mass.new_zeros(len(rows)).index_add(0, cell, rows.mass)[cell]
         rows = replace(rows, weights=rows.mass / sizes.clamp(min=1))
         features = scale_gradient(rows.vectors, -self.reversal * ramp(rows.progress))
-        logits = torch.stack([network(features) for network in self.judges], dim=1)
+        logits = torch.stack([network(features) for network in self.discriminators], dim=1)
         chosen = {"class_wise": logits[torch.arange(len(rows)), classes], "global": logits[:, -1]}
         return {
-            name: rows.mean(F.cross_entropy(judged, domains, reduction="none"))
-            for name, judged in chosen.items()
+            name: rows.mean(F.cross_entropy(domain_logits, domains, reduction="none"))
+            for name, domain_logits in chosen.items()
         }

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sfod.losses.adversarial import labeled
+from sfod.losses.needs import Need
 from sfod.losses.rows import Loss, Rows, precise
 from sfod.registry import LOSSES
 
@@ -31,7 +32,7 @@ class OpenSet(Loss):
     One logit a class stands for the paper's two-way softmax, which it equals.
     """
 
-    needs = ("source",)
+    needs = (Need.SOURCE,)
 
     def __init__(
         self,

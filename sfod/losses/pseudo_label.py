@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sfod.losses.distributed import all_sum
-from sfod.losses.rows import EPS, Loss, Rows, Survey, precise
+from sfod.losses.needs import Need
+from sfod.losses.rows import EPS, Loss, RowBatches, Rows, precise
 from sfod.registry import LOSSES
 
 
@@ -16,7 +17,7 @@ def log_prob_of(rows: Rows, labels: Tensor) -> Tensor:
 
 @LOSSES.register()
 def hard_pseudo_label(rows: Rows, threshold: float = 0.0) -> Tensor:
-    """Cross-entropy to the predicted class. Rows less sure than `threshold` count as zero."""
+    """Cross-entropy to the predicted class. Rows under `threshold` have zero loss."""
     confidence, labels = rows.guide.probs.detach().max(dim=1)
     return -rows.mean(log_prob_of(rows, labels) * (confidence >= threshold))
 
@@ -28,7 +29,7 @@ class SoftPseudoLabel(Loss):
     A `temperature` below 1 sharpens the teacher.
     """
 
-    needs = ("teacher",)
+    needs = (Need.TEACHER,)
 
     def __init__(self, temperature: float = 1.0) -> None:
         super().__init__()
@@ -43,7 +44,7 @@ class SoftPseudoLabel(Loss):
 
 @LOSSES.register()
 def generalized_cross_entropy(rows: Rows, q: float = 0.8) -> Tensor:
-    """(1 - p^q) / q of the predicted class, which mutes doubted labels. RPL (Rusak et al.)."""
+    """(1 - p^q) / q of the predicted class, robust to wrong labels. RPL (Rusak et al.)."""
     if not 0 < q <= 1:
         raise ValueError(f"q must lie in (0, 1], not {q}")
     log_prob = log_prob_of(rows, rows.guide.logits.argmax(dim=1))
@@ -55,7 +56,7 @@ class CentroidPseudoLabel(Loss):
     """Cross-entropy to the nearest class centroid by cosine. SHOT (Liang et al., ICML 2020).
 
     SHOT stores a label per image. Pixels and RoIs have no stable index, so this stores the
-    centroids and labels each batch as it comes. A class that wins no row has no centroid.
+    centroids and labels each batch as it comes. A class without rows has no centroid.
     """
 
     centroids: Tensor
@@ -76,16 +77,16 @@ class CentroidPseudoLabel(Loss):
         return similarity.masked_fill(~self.centroids.any(dim=1), -2).argmax(dim=1)
 
     @torch.no_grad()
-    def refresh(self, survey: Survey) -> None:
+    def refresh(self, batches: RowBatches) -> None:
         """Centroids weighted by the predictions, then once more by their own assignments."""
         classes = len(self.centroids)
         for soft in (True, False):
             sums = torch.zeros_like(self.centroids)
             wins = torch.zeros_like(self.centroids[:, 0])
-            for rows in survey():
+            for rows in batches():
                 won = F.one_hot(rows.logits.argmax(dim=1) if soft else self.assign(rows), classes)
-                shares = (rows.probs if soft else won) * rows.mass[:, None]
-                sums += shares.T @ self._directions(rows)
+                weights = (rows.probs if soft else won) * rows.mass[:, None]
+                sums += weights.T @ self._directions(rows)
                 wins += (won * rows.mass[:, None]).sum(dim=0)
             present = all_sum(wins)[:, None] > EPS
             self.centroids.copy_(F.normalize(all_sum(sums), dim=1) * present)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sfod.losses.distributed import all_cat, all_sum
-from sfod.losses.rows import EPS, Loss, Rows, Survey, precise
+from sfod.losses.rows import EPS, Loss, RowBatches, Rows, precise
 from sfod.registry import LOSSES
 
 BINS = 8  # between the source's minimum and maximum; one more on each side takes the overflow
@@ -32,7 +32,7 @@ class FeatureRestoration(Loss):
 
     The symmetric KL between each unit's soft histogram and its source histogram, averaged over
     the features and over the logits. `fit` records the source's; source training stores them in
-    its checkpoint. Large batches are thinned evenly to about `max_rows`.
+    its checkpoint. Large batches are subsampled evenly to about `max_rows`.
     """
 
     low: Tensor
@@ -60,16 +60,16 @@ class FeatureRestoration(Loss):
         return (bins * mass[:, None, None]).sum(dim=0)
 
     @torch.no_grad()
-    def fit(self, survey: Survey) -> None:
+    def fit(self, batches: RowBatches) -> None:
         """Record the source's ranges in one pass and its histograms in a second."""
-        ends = [torch.stack(self._units(rows)[0].aminmax(dim=0)) for rows in survey() if len(rows)]
+        ends = [torch.stack(self._units(rows)[0].aminmax(dim=0)) for rows in batches() if len(rows)]
         extremes = all_cat(torch.cat([self.low.new_zeros(0, len(self.low)), *ends]))
         if len(extremes) == 0:
             return
         low, high = extremes.aminmax(dim=0)
         self.low.copy_(low)
         self.span.copy_(torch.where(high > low, high - low, 1))
-        counts = all_sum(torch.stack([self._counts(rows) for rows in survey()]).sum(dim=0))
+        counts = all_sum(torch.stack([self._counts(rows) for rows in batches()]).sum(dim=0))
         self.histograms.copy_(counts / counts.sum(dim=1, keepdim=True).clamp(min=EPS))
 
     def forward(self, rows: Rows) -> Tensor:

@@ -7,6 +7,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from sfod.losses.needs import Need
+
 EPS = 1e-8
 
 
@@ -21,7 +23,7 @@ class Rows:
         labels: [N] on source rows, -1 where a row has no class.
         groups: [N], the index in the data set of each row's image.
         domains: [N] on source rows, the index of each row's data set.
-        progress: the share of the run's steps that is done.
+        progress: the fraction of the run's steps that is done.
         grid: (B, H, W) when the rows are pixels in that order.
         teacher: the same rows, predicted on the plain images without gradient.
         committee: the same rows, predicted on several augmented copies.
@@ -55,7 +57,7 @@ class Rows:
 
     @property
     def vectors(self) -> Tensor:
-        """The features [N, D] in at least float32, for a loss that cannot do without."""
+        """The features [N, D] in at least float32, for a loss that requires them."""
         if self.features is None:
             raise ValueError("This loss needs Rows.features.")
         return precise(self.features)
@@ -73,13 +75,13 @@ class Rows:
 
     @property
     def source_rows(self) -> "Rows":
-        """The source rows, for a loss that cannot do without."""
+        """The source rows, for a loss that requires them."""
         if self.source is None:
             raise ValueError("This loss needs Rows.source.")
         return self.source
 
     def mean(self, values: Tensor) -> Tensor:
-        """Weighted mean of `values` [N, ...] over the rows. No rows give an attached zero."""
+        """Weighted mean of `values` [N, ...] over the rows. With no rows, a differentiable zero."""
         mass = self.mass.reshape(-1, *[1] * (values.dim() - 1))
         return (values * mass).sum(dim=0) / mass.sum().clamp(min=EPS)
 
@@ -104,27 +106,25 @@ class Rows:
         )
 
 
-# Starts one more pass over a sample of a domain, batch by batch.
-Survey = Callable[[], Iterable[Rows]]
+# Each call yields the rows of the calibration images (`SFOD.SURVEY_IMAGES`), batch by batch.
+RowBatches = Callable[[], Iterable[Rows]]
 
 
 class Loss(nn.Module):
     """A loss over rows. Whatever it must remember goes in buffers, which are saved with the run.
 
     Attributes:
-        needs: the optional parts of `Rows` that it reads: "teacher", "committee", "source".
-            With "labels", or "domains" for several, it is given the source's rows instead.
-            "pairs" and "domain pairs" ask for two images in a pass, or from each domain.
+        needs: what the run must provide, such as `Need.TEACHER` for `Rows.teacher`.
         refresh_period: steps between calls of `refresh`; 0 for a loss that has none.
     """
 
-    needs: ClassVar[tuple[str, ...]] = ()
+    needs: ClassVar[tuple[Need, ...]] = ()
     refresh_period: int = 0
 
     def __init__(self) -> None:
         super().__init__()
 
-    def refresh(self, survey: Survey) -> None:
+    def refresh(self, batches: RowBatches) -> None:
         """Recompute state from plain target images, predicted in evaluation mode."""
 
 

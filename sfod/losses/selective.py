@@ -6,6 +6,7 @@ from torch import Tensor
 
 from sfod.losses.confidence import row_entropy, update_mean_probs
 from sfod.losses.distributed import all_cat
+from sfod.losses.needs import Need
 from sfod.losses.pseudo_label import log_prob_of
 from sfod.losses.rows import EPS, Loss, Rows
 from sfod.registry import LOSSES
@@ -19,7 +20,7 @@ class SelectiveEntropy(Loss):
     agrees. Elsewhere, ties included, maximise that of the last member that does not.
     """
 
-    needs = ("committee",)
+    needs = (Need.COMMITTEE,)
 
     def forward(self, rows: Rows) -> Tensor:
         if not rows.committee:
@@ -41,12 +42,12 @@ class SelectiveSelfTraining(Loss):
     the log inverse of that class's running frequency.
 
     Args:
-        neighbor_weight: for unreliable pixels beside reliable ones, which lend them a label.
+        neighbor_weight: for unreliable pixels, which take their reliable neighbours' label.
         entropy_weight: for the other unreliable rows, whose entropy is maximised.
         diversity_weight: for the mean sum of p log(frequency).
     """
 
-    needs = ("teacher",)
+    needs = (Need.TEACHER,)
     frequency: Tensor
 
     def __init__(
@@ -83,10 +84,13 @@ class SelectiveSelfTraining(Loss):
 
         log_frequency = (self.frequency + EPS).log()
         class_weights = -self.exponent * log_frequency
-        share, lent = _neighbors(probs, reliable, rows.grid)
+        share, neighbor_labels = _neighbors(probs, reliable, rows.grid)
         unreliable = torch.where(
             share > 0,
-            -self.neighbor_weight * share * class_weights[lent] * log_prob_of(rows, lent),
+            -self.neighbor_weight
+            * share
+            * class_weights[neighbor_labels]
+            * log_prob_of(rows, neighbor_labels),
             -self.entropy_weight * row_entropy(rows),
         )
         loss = torch.where(reliable, -class_weights[labels] * log_prob_of(rows, labels), unreliable)
@@ -98,7 +102,7 @@ class SelectiveSelfTraining(Loss):
 def _neighbors(
     probs: Tensor, reliable: Tensor, grid: tuple[int, int, int] | None
 ) -> tuple[Tensor, Tensor]:
-    """The reliable share of each pixel's eight neighbours [N], and the class they favour [N]."""
+    """The reliable fraction of each pixel's eight neighbours [N], and their top class [N]."""
     if grid is None or len(probs) == 0:
         return torch.zeros_like(probs[:, 0]), probs.argmax(dim=1)
     votes = (probs * reliable[:, None]).reshape(*grid, -1).permute(0, 3, 1, 2)

@@ -1,4 +1,4 @@
-"""Pseudo-labels from a fixed teacher: by class-wise quota, blended, or by patch."""
+"""Pseudo-labels from a fixed teacher: with class-wise thresholds, blended, or by patch."""
 
 import torch
 import torch.nn.functional as F
@@ -7,19 +7,23 @@ from torch import Tensor, nn
 from sfod.losses.confidence import row_entropy
 from sfod.losses.distributed import all_sum
 from sfod.losses.multi_domain import ramp
+from sfod.losses.needs import Need
 from sfod.losses.pseudo_label import log_prob_of
-from sfod.losses.rows import Loss, Rows, Survey
+from sfod.losses.rows import Loss, RowBatches, Rows
 from sfod.registry import LOSSES
 
-_BINS = 1000  # of confidence, so that a survey of any size takes the same memory
+_BINS = 1000  # of confidence, so that any number of rows takes the same memory
 
 
 @LOSSES.register("classwise_pseudo_label")
 class ClasswisePseudoLabel(Loss):
-    """Cross-entropy on the teacher's surest `share` of the rows of each class, over the whole
-    target. No threshold exceeds `cap`. The other rows count as zero."""
+    """Cross-entropy on the teacher's most confident fraction `share` of each class's rows.
 
-    needs = ("teacher",)
+    The thresholds are measured on the calibration images, and are at most `cap`. The other rows
+    have zero loss.
+    """
+
+    needs = (Need.TEACHER,)
     thresholds: Tensor
 
     def __init__(
@@ -29,9 +33,9 @@ class ClasswisePseudoLabel(Loss):
         self.share, self.cap, self.refresh_period = share, cap, refresh_period
         self.register_buffer("thresholds", torch.zeros(num_classes))
 
-    def refresh(self, survey: Survey) -> None:
+    def refresh(self, batches: RowBatches) -> None:
         counts = self.thresholds.new_zeros(len(self.thresholds), _BINS, dtype=torch.float64)
-        for rows in survey():
+        for rows in batches():
             confidence, classes = rows.probs.max(dim=1)
             bins = (confidence * _BINS).long().clamp(max=_BINS - 1)
             counts.index_put_((classes, bins), rows.mass.double(), accumulate=True)
@@ -46,10 +50,12 @@ class ClasswisePseudoLabel(Loss):
 
 @LOSSES.register("blended_pseudo_label")
 class BlendedPseudoLabel(Loss):
-    """DSBN's second stage: cross-entropy to the class that a blend of teacher and student
-    prefers, the student's share rising on the ramp. The student's part is its training pass."""
+    """DSBN's second stage: cross-entropy to argmax((1 - λ) · teacher + λ · student).
 
-    needs = ("teacher",)
+    λ follows `ramp`. The student's probabilities are those of its training pass.
+    """
+
+    needs = (Need.TEACHER,)
 
     def forward(self, rows: Rows) -> Tensor:
         blend = rows.guide.probs.lerp(rows.probs, ramp(rows.progress))
@@ -58,23 +64,26 @@ class BlendedPseudoLabel(Loss):
 
 @LOSSES.register("easy_hard_patches")
 class EasyHardPatches(Loss):
-    """SFDA for segmentation (Liu et al., CVPR 2021). At each place of a `grid`, the surer half of
-    the batch's patches is easy. A discriminator learns easy from hard, and the model, `strength`
-    times as strongly, to have its hard patches taken for easy."""
+    """The patch-level self-supervision of SFDA for segmentation (Liu et al., CVPR 2021).
 
-    needs = ("segmenter", "pairs")
+    At each position of a `grid`, the half of the batch's patches with the lower entropy is easy,
+    and the rest is hard. A discriminator learns to tell them apart. The model learns, with the
+    weight `strength`, to make its hard patches pass for easy.
+    """
+
+    needs = (Need.SEGMENTER, Need.TWO_IMAGES)
 
     def __init__(self, num_classes: int, grid: int = 4, strength: float = 0.01) -> None:
         super().__init__()
         self.grid, self.strength = grid, strength
-        self.judge = nn.Sequential(
+        self.discriminator = nn.Sequential(
             nn.Conv2d(num_classes + grid**2, 32, 3, 2, 1),
             nn.LeakyReLU(0.2),
             nn.Conv2d(32, 1, 3, 2, 1),
         )
 
     def split(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        """Patches [B, P, K + P, h, w] of probabilities and place, and which [B, P] are hard."""
+        """Patches [B, P, K + P, h, w] of probabilities and position, and which [B, P] are hard."""
         assert rows.grid is not None
         count, m, (h, w) = rows.grid[0], self.grid, (max(n // self.grid, 1) for n in rows.grid[1:])
         maps = torch.cat([row_entropy(rows)[:, None], rows.probs], dim=1).view(*rows.grid, -1)
@@ -86,11 +95,11 @@ class EasyHardPatches(Loss):
 
     def forward(self, rows: Rows) -> dict[str, Tensor]:
         patches, hard = self.split(rows)
-        judged = self.judge(patches.flatten(0, 1).detach())  # positive for easy
+        domain_logits = self.discriminator(patches.flatten(0, 1).detach())  # positive for easy
         signs = torch.where(hard.flatten(), 1.0, -1.0)[:, None, None, None]
-        fixed = {name: value.detach() for name, value in self.judge.named_parameters()}
-        fooled = torch.func.functional_call(self.judge, fixed, patches[hard])
+        fixed = {name: value.detach() for name, value in self.discriminator.named_parameters()}
+        fooled = torch.func.functional_call(self.discriminator, fixed, patches[hard])
         return {
-            "judge": F.softplus(signs * judged).mean(),
+            "discriminator": F.softplus(signs * domain_logits).mean(),
             "model": self.strength * F.softplus(-fooled).mean(),
         }

@@ -15,12 +15,13 @@ from torch.optim import Optimizer
 from sfod.data.loader import Input, Loader
 from sfod.errors import SfodError
 from sfod.losses import FeatureRestoration, Rows
+from sfod.losses.needs import Need
 from sfod.methods.domains import Domains
 from sfod.methods.requirements import check_requirements
 from sfod.modeling import Learner, Term
 from sfod.modeling.adapters import Pass
 from sfod.modeling.layers import layers_of
-from sfod.modeling.norms import (
+from sfod.modeling.norms.batch_norm import (
     NO_STATISTICS,
     folded_layers,
     measure_statistics,
@@ -84,7 +85,7 @@ class Method(nn.Module):
         if self.cfg.SFOD.NORM.BLEND > 0 and self.domains.target is not None:
             self.adapt_statistics(model)
             model.reset_teacher()
-        model.prepare(partial(self.survey, model, "Mean image"))
+        model.prepare(partial(self.calibration_passes, model, "Mean image"))
 
     def groundwork(self, model: Learner) -> Iterator[None]:
         """Long work after `prepare`. The run may be saved and stopped wherever this yields, and
@@ -97,7 +98,7 @@ class Method(nn.Module):
             logger.warning("Adapting without the statistics step: %s", NO_STATISTICS)
             return
         with evaluating(model):
-            passes = self.survey(model, "Target statistics")
+            passes = self.calibration_passes(model, "Target statistics")
             measure_statistics(model.student, passes, model.rois, self.cfg.SFOD.NORM.BLEND)
 
     def optimizers(self, model: Learner) -> list[Optimizer]:
@@ -120,9 +121,9 @@ class Method(nn.Module):
         """Refresh the losses whose state is due: a `Term` from passes, the others from rows."""
         for name, loss in model.objective.losses.items():
             if (period := getattr(loss, "refresh_period", 0)) and step % period == 0:
-                network = model.teacher if "teacher" in loss.needs else None
+                network = model.teacher if Need.TEACHER in loss.needs else None
                 rows = partial(self.rows, model, name in model.objective.foreground, network)
-                passes = partial(self.survey, model, "Survey", network)
+                passes = partial(self.calibration_passes, model, "Calibration", network)
                 with evaluating(model):
                     loss.refresh(passes if isinstance(loss, Term) else rows)
 
@@ -135,14 +136,18 @@ class Method(nn.Module):
         with evaluating(model):
             if self.trains and model.batch_statistics and statistics_layers(model.exported):
                 # The running averages describe augmented batches and earlier weights.
-                passes = self.survey(model, "Final statistics", model.exported)
+                passes = self.calibration_passes(model, "Final statistics", model.exported)
                 measure_statistics(model.exported, passes, model.rois)
             for layer in layers_of(model.exported).values() if self.trains else ():
-                layer.finish(partial(self.survey, model, "Survey", model.exported))
+                layer.finish(partial(self.calibration_passes, model, "Calibration", model.exported))
             if self.domains.target is not None:
                 return {}
             if folded_layers(model.exported):  # so that the checkpoint holds real statistics
-                rebase(model.exported, self.survey(model, "Statistics", model.exported), model.rois)
+                rebase(
+                    model.exported,
+                    self.calibration_passes(model, "Statistics", model.exported),
+                    model.rois,
+                )
             adapter = model.adapter
             record = FeatureRestoration(
                 adapter.num_classes(self.cfg), adapter.feature_dim(model.student)
@@ -164,19 +169,21 @@ class Method(nn.Module):
         parts = self.cfg.SFOD.ACCUMULATE * comm.get_world_size()
         return max(self.cfg.SOLVER.IMS_PER_BATCH // parts, 2)
 
-    def survey(
+    def calibration_passes(
         self,
         model: Learner,
         purpose: str,
         network: Any = None,
         loader: Loader | None = None,
     ) -> Iterator[Pass]:
-        """Forward passes over `SFOD.SURVEY_IMAGES` unaugmented images, always the same ones. By
-        default they are the student's, on the target."""
+        """Forward passes over `SFOD.SURVEY_IMAGES` unaugmented images, always the same ones.
+
+        By default they are the student's passes, on the target.
+        """
         loader, network = loader or self.domains.deployed, network or model.student
         images = min(self.cfg.SFOD.SURVEY_IMAGES, len(loader))
         size = self.pass_size
-        for batch in track(loader.survey(images, size), purpose, -(-images // size)):
+        for batch in track(loader.calibration_batches(images, size), purpose, -(-images // size)):
             yield model.run(network, batch)
 
     def rows(
@@ -187,8 +194,8 @@ class Method(nn.Module):
         loader: Loader | None = None,
         most: int = 2**62,
     ) -> Iterator[Rows]:
-        """The rows of a `survey`, thinned evenly to about `most` a batch."""
-        for run in self.survey(model, "Feature statistics", network, loader):
+        """The rows of the `calibration_passes`, subsampled to about `most` per batch."""
+        for run in self.calibration_passes(model, "Feature statistics", network, loader):
             rows = run.rows(run.sites(run.windows, model.rois))
             yield (rows.foreground() if foreground else rows).thinned(most)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from sfod.errors import SfodError, nearest, some
 from sfod.modeling.adapters import Pass
 from sfod.modeling.fast import accelerate
-from sfod.modeling.precision import keep_float32
+from sfod.modeling.fast.precision import keep_float32
 from sfod.registry import ADAPTERS
 
 # Keys that hold nothing learnt, and that versions of detectron2 save or leave out.

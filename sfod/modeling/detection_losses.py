@@ -8,6 +8,7 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor
 from torchvision.ops import box_iou
 
+from sfod.losses.needs import Need
 from sfod.modeling.adapters import DetectorPass
 from sfod.modeling.adapters.detector import MATCH_IOU
 from sfod.modeling.meta_arch.step import Step, Term
@@ -43,7 +44,7 @@ class ScoredBoxes(Term):
         s ← max(s, sigmoid(sharpness · (logit(s) - logit(midpoint))))
     """
 
-    needs = ("detector", "teacher")
+    needs = (Need.DETECTOR, Need.TEACHER)
 
     def __init__(
         self, num_classes: int, least: float = 0.15, midpoint: float = 0.32, sharpness: float = 1.75
@@ -91,7 +92,7 @@ class ScoredBoxes(Term):
 class SoftBoxes(Term):
     """L1 distance to the teacher's box deltas, each class's weighted by its probability."""
 
-    needs = ("detector", "teacher")
+    needs = (Need.DETECTOR, Need.TEACHER)
 
     def forward(self, step: Step) -> Tensor:
         assert isinstance(step.student, DetectorPass) and isinstance(step.teacher, DetectorPass)

@@ -50,7 +50,7 @@ def summarize(
             for step, score in scores.items()
         ]
     figures: list[list[dict[str, float]]] = []  # by image, then model
-    for batch in domains.deployed.survey(min(_SAMPLE, cfg.SFOD.SURVEY_IMAGES), 1):
+    for batch in domains.deployed.calibration_batches(min(_SAMPLE, cfg.SFOD.SURVEY_IMAGES), 1):
         with evaluating(outcome.learner):
             found = {name: model(batch)[0] for name, model in models.items()}
         figures.append([_figures(output, classes) for output in found.values()])

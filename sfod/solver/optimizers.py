@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from sfod.config import shipped_value
 from sfod.errors import SfodError
 from sfod.modeling import Learner
-from sfod.modeling.stages import STAGES, apply_scope, stages
+from sfod.modeling.backbone.stages import STAGES, apply_scope, stages
 
 
 def _check_frozen_stages(cfg: CfgNode, model: Learner) -> None:

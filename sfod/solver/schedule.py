@@ -1,19 +1,23 @@
-"""The learning-rate schedule."""
-
-import math
-from bisect import bisect_right
+"""The learning-rate schedule, from the schedulers that detectron2's `build_lr_scheduler` uses."""
 
 from detectron2.config import CfgNode
+from detectron2.solver import WarmupParamScheduler
+from fvcore.common.param_scheduler import CosineParamScheduler, MultiStepParamScheduler
 
 
-def rate_factor(solver: CfgNode, step: int) -> float:
-    """The fraction of its base learning rate that each optimiser has at `step`."""
+def lr_multiplier(solver: CfgNode, step: int) -> float:
+    """The fraction of its base learning rate that each optimiser has at `step`.
+
+    It is detectron2's, except that the warm-up takes at most half of the run.
+    """
+    length = max(solver.MAX_ITER, 1)
     if solver.LR_SCHEDULER_NAME == "WarmupCosineLR":
-        factor = (1 + math.cos(math.pi * min(step / max(solver.MAX_ITER, 1), 1))) / 2
+        decay = CosineParamScheduler(1, 0)
     else:
-        factor = solver.GAMMA ** bisect_right(sorted(solver.STEPS), step)
-    warmup = min(solver.WARMUP_ITERS, solver.MAX_ITER // 2)
-    if step >= warmup:
-        return factor
-    progress = (step + 1) / warmup if solver.WARMUP_METHOD == "linear" else 0
-    return factor * (solver.WARMUP_FACTOR + (1 - solver.WARMUP_FACTOR) * progress)
+        milestones = sorted({milestone for milestone in solver.STEPS if 0 < milestone < length})
+        passed = [sum(x <= start for x in solver.STEPS) for start in (0, *milestones)]
+        values = [solver.GAMMA**count for count in passed]
+        decay = MultiStepParamScheduler(values, num_updates=length, milestones=milestones)
+    warmup = min(solver.WARMUP_ITERS, length // 2) / length
+    schedule = WarmupParamScheduler(decay, solver.WARMUP_FACTOR, warmup, solver.WARMUP_METHOD)
+    return schedule(min(step / length, 1))

@@ -5,9 +5,12 @@ import shlex
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import torch
 from support import ROOT, TINY, results_of, run, write
+
+import sfod
 
 
 def test_the_worked_example(source, fog, tmp_path):
@@ -94,3 +97,12 @@ def test_every_other_kind(fog, tmp_path):
     assert state["method"]["count"] == 42
     assert state["model"]["image_discriminators.res3.weight"].shape == (1, 5, 2, 2)
     assert results_of(tmp_path)["listed"]["protocol"]["images"] == 3
+
+
+def test_a_mistyped_need_is_refused(adapt, capsys):
+    class Mistyped(sfod.losses.Loss):
+        needs = ("techer",)
+
+    with mock.patch.dict(sfod.LOSSES, mistyped=Mistyped):
+        adapt("SFOD.LOSSES.mistyped", "{}", status=1)
+    assert "unknown need 'techer'. Did you mean" in capsys.readouterr().err

@@ -9,11 +9,12 @@ import sys
 import numpy as np
 import pytest
 import torch
+from detectron2.solver import build_lr_scheduler
 from support import ROOT, TINY, changed, results_of, run, tensors_of, trained_of, weights_of, write
 
 import sfod
 from sfod.methods.default.teacher import ConsensusTeacher
-from sfod.solver.schedule import rate_factor
+from sfod.solver.schedule import lr_multiplier
 
 ACTIONS = {}  # call number -> what the loss below does then
 
@@ -217,12 +218,34 @@ def test_schedules():
         ],
     ).SOLVER
     solver.WARMUP_FACTOR = 0.2
-    factors = [rate_factor(solver, step) for step in (0, 3, 49, 50)]
-    assert factors == pytest.approx([0.4, 1, 1, 0.1])
+    factors = [lr_multiplier(solver, step) for step in (0, 2, 4, 49, 50)]
+    assert factors == pytest.approx([0.2, 0.6, 1, 1, 0.1])
     solver.WARMUP_METHOD = "constant"
-    assert [rate_factor(solver, step) for step in (0, 3, 4)] == [0.2, 0.2, 1]
+    assert [lr_multiplier(solver, step) for step in (0, 3, 4)] == [0.2, 0.2, 1]
     solver.LR_SCHEDULER_NAME = "WarmupCosineLR"
-    assert rate_factor(solver, 50) == pytest.approx(0.5)
+    assert lr_multiplier(solver, 50) == pytest.approx(0.5)
+    solver.WARMUP_ITERS = 1000
+    assert [lr_multiplier(solver, step) for step in (49, 50)] == pytest.approx([0.2, 0.5])
+
+
+@pytest.mark.parametrize("name", ["WarmupMultiStepLR", "WarmupCosineLR"])
+def test_the_schedule_is_detectron2s(name):
+    solver = {"MAX_ITER": 20, "WARMUP_ITERS": 6, "STEPS": [9, 15], "LR_SCHEDULER_NAME": name}
+    cfg = sfod.config.training_config(TINY, ["SOLVER", solver])
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+    stock = build_lr_scheduler(cfg, optimizer)
+    for step in range(20):
+        assert lr_multiplier(cfg.SOLVER, step) == pytest.approx(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        stock.step()
+
+
+def test_a_run_may_end_before_its_milestones():
+    solver = sfod.config.training_config(TINY, ["SOLVER.WARMUP_ITERS", 0]).SOLVER
+    solver.LR_SCHEDULER_NAME, solver.STEPS = "WarmupMultiStepLR", (1, 2, 5)
+    for length, expected in {0: 1, 1: 1, 2: 0.1, 3: 0.01}.items():
+        solver.MAX_ITER = length
+        assert lr_multiplier(solver, max(length - 1, 0)) == pytest.approx(expected)
 
 
 # A step without randomness, whose loss is a plain mean over equally many rows an image.

@@ -43,7 +43,7 @@ def test_distances_are_means_over_pairs_of_domains():
 
 def test_dann_reverses_the_features_gradient():
     loss, target = DomainAdversarial(1), rows([1], source=rows([3]), progress=0.1)
-    loss.judge = torch.nn.Identity()
+    loss.discriminator = torch.nn.Identity()
     value = loss(target)
     value.backward()
     assert value.item() == pytest.approx((math.log1p(math.exp(-3)) + math.log1p(math.e)) / 2)
@@ -57,11 +57,11 @@ def test_centroids_move_and_count_only_where_both_domains_have_the_class():
     assert loss(rows([15], logits=sure(0.9), source=source)).item() == pytest.approx(36 / 2, 1e-3)
 
 
-def test_ciddg_judges_by_class_and_weighs_cells_alike():
+def test_ciddg_discriminates_by_class_and_weighs_cells_alike():
     loss = ConditionalAdversarial(2, 1, domains=2)
-    for judge, chance in zip(loss.judges, (0.8, 0.4, 0.5)):
-        judge[-1].weight.data.zero_()
-        judge[-1].bias.data = sure(chance)[0]
+    for discriminator, chance in zip(loss.discriminators, (0.8, 0.4, 0.5)):
+        discriminator[-1].weight.data.zero_()
+        discriminator[-1].bias.data = sure(chance)[0]
     values = loss(rows([1, 2, 3, 4, 5], labels=[0, 0, 0, 1, -1], domains=[0, 0, 0, 1, 1]))
     assert values["class_wise"].item() == pytest.approx(-(math.log(0.8) + math.log(0.6)) / 2)
     assert values["global"].item() == pytest.approx(math.log(2))
@@ -89,4 +89,4 @@ def test_patches_are_ranked_at_each_place_and_only_hard_ones_move():
     hard = [False, True, False, True, True, False, True, False]
     assert loss.split(pixels)[1].flatten().tolist() == hard
     loss(pixels)["model"].backward()
-    assert logits.grad.any(dim=1).tolist() == hard and loss.judge[0].weight.grad is None
+    assert logits.grad.any(dim=1).tolist() == hard and loss.discriminator[0].weight.grad is None

@@ -30,7 +30,7 @@ from sfod.methods.default.teacher import choose_scale
 from sfod.modeling.adapters import RCNNPass
 from sfod.modeling.detection_losses import scored_targets
 from sfod.modeling.fusion import fuse
-from sfod.modeling.norms import rebase, statistics_layers
+from sfod.modeling.norms.batch_norm import rebase, statistics_layers
 
 
 def detections(*rows):

@@ -23,7 +23,7 @@ from sfod.modeling.build import build_plain
 from sfod.modeling.meta_arch.da_faster import Side
 from sfod.modeling.meta_arch.mean_teacher import threshold
 from sfod.modeling.meta_arch.view_pipeline import Views
-from sfod.modeling.norms import measure_statistics, statistics_layers, thaw
+from sfod.modeling.norms.batch_norm import measure_statistics, statistics_layers, thaw
 
 FPN = ROOT / "configs/models/r50_fpn.yaml"
 
@@ -198,7 +198,7 @@ def alignment(method, term, path, **arguments):
     off = dict.fromkeys(
         ["image_alignment", "instance_alignment", "alignment_consistency", "soft_pseudo_label"]
     )
-    judges = [
+    discriminators = [
         "SFOD.IMAGE_DISCRIMINATOR.pointwise.std",
         0.1,
         "SFOD.INSTANCE_DISCRIMINATOR.mlp",
@@ -206,7 +206,7 @@ def alignment(method, term, path, **arguments):
     ]
     torch.manual_seed(0)
     model = learner(
-        method, "SFOD.LOSSES", off | {term: {"weight": 1} | arguments}, *judges, path=path
+        method, "SFOD.LOSSES", off | {term: {"weight": 1} | arguments}, *discriminators, path=path
     )
     inputs = [image(), image(50, 70), *[image(40, 96, True)] * (method == "da_faster")]
     return model, lambda: model.objective(Step(model, inputs))[f"loss_{term}"]
@@ -228,17 +228,21 @@ def test_signs_of_the_adversarial_gradients(method, term, names, factor, path, m
     def gradients():
         model, loss = alignment(method, term, path, **dict.fromkeys(names, 0.25))
         loss().backward()
-        judges = [
+        discriminators = [
             *model.image_discriminators.parameters(),
             *model.instance_discriminators.parameters(),
         ]
         stem = next(model.student.parameters())
-        return stem.grad, torch.cat([p.grad.flatten() for p in judges if p.grad is not None])
+        return stem.grad, torch.cat(
+            [p.grad.flatten() for p in discriminators if p.grad is not None]
+        )
 
-    detector, judges = gradients()
+    detector, discriminators = gradients()
     monkeypatch.setattr("sfod.modeling.meta_arch.da_faster.scale_gradient", lambda x, scale: x)
-    true_detector, true_judges = gradients()
-    assert true_judges.any() and torch.allclose(judges, true_judges, atol=1e-5)
+    true_detector, true_discriminators = gradients()
+    assert true_discriminators.any() and torch.allclose(
+        discriminators, true_discriminators, atol=1e-5
+    )
     assert (detector - factor * 0.25 * true_detector).norm() < 1e-4 * true_detector.norm()
 
 
@@ -246,12 +250,15 @@ def test_signs_of_the_adversarial_gradients(method, term, names, factor, path, m
 def test_alignment_values_with_constant_discriminators(path):
     def value(term):
         model, loss = alignment("da_faster", term, path)
-        for judges, bias in (
+        for discriminators, bias in (
             (model.image_discriminators.values(), 1.0),
             (model.instance_discriminators, -2.0),
         ):
-            for judge in judges:
-                nn.init.zeros_(judge[-1].weight), nn.init.constant_(judge[-1].bias, bias)
+            for discriminator in discriminators:
+                (
+                    nn.init.zeros_(discriminator[-1].weight),
+                    nn.init.constant_(discriminator[-1].bias, bias),
+                )
         return loss().item()
 
     p, q = 1 / (1 + math.exp(-1)), 1 / (1 + math.exp(2))

@@ -20,7 +20,7 @@ from sfod.research.gta.fourier import swap_amplitudes
 from sfod.research.projection.target_projection import elbow
 from sfod.research.seg_sfda.generated_distillation import dual_attention
 from sfod.research.shared.domain_norm import DomainNorm
-from sfod.research.shared.surgery import only_for
+from sfod.research.shared.model_parts import restrict_gradient
 from sfod.research.stylized.stylize import Stylize, adain
 from sfod.solver.optimizers import build_optimizers
 
@@ -87,7 +87,7 @@ def test_moments_leave_the_padding_out():
 
 def test_a_gradient_for_some_parameters_only():
     a, b = (torch.tensor(value, requires_grad=True) for value in (2.0, 3.0))
-    loss = only_for(a * b, [a])
+    loss = restrict_gradient(a * b, [a])
     loss.backward()
     assert (loss, a.grad, b.grad) == (6, 3, None)
 
@@ -281,7 +281,7 @@ def test_dualadapts_roles_train_their_own_parts():
     assert server and all(name.startswith("student.backbone") for name in server)
     near = torch.randn(40, model.student.head.in_features)
     layer(model).fit({0: near})
-    assert layer(model).likeness(0, torch.stack([near[0] + 9, near[0]])).tolist() == [0, 1]
+    assert layer(model).likelihood(0, torch.stack([near[0] + 9, near[0]])).tolist() == [0, 1]
 
 
 def test_each_head_skips_its_own_group_and_the_surest_is_chosen(monkeypatch):
@@ -333,9 +333,9 @@ def test_ddaigs_networks_each_have_their_own_loss():
         names = reached(model(images([0, 1, 2]))[f"loss_adversarial_images_{part}"], model)
         return {"student" if name.startswith("student") else name.split(".")[3] for name in names}
 
-    assert [owners(part) for part in ("fooling", "judge", "task")] == [
+    assert [owners(part) for part in ("fooling", "discriminator", "task")] == [
         {"generator"},
-        {"judge"},
+        {"discriminator"},
         {"generator"},
     ]
     model.progress = 0.5

@@ -11,7 +11,12 @@ from torch import Tensor
 
 from sfod.methods.default.agreement import FlipConsistency
 from sfod.modeling.adapters import Passes
-from sfod.modeling.norms import folded_layers, measure_statistics, rebase, statistics_layers
+from sfod.modeling.norms.batch_norm import (
+    folded_layers,
+    measure_statistics,
+    rebase,
+    statistics_layers,
+)
 
 State = dict[str, Tensor]
 
@@ -69,7 +74,7 @@ def _blend(source: State, target: State, share: float, prefix: str = "") -> Stat
 
 
 def _blends(
-    model: Any, measure: Measure, survey: Passes, rois: int, shares: Sequence[float]
+    model: Any, measure: Measure, passes: Passes, rois: int, shares: Sequence[float]
 ) -> Iterator[Candidate]:
     """Blends of the source's and the target's statistics.
 
@@ -81,7 +86,7 @@ def _blends(
     contrast, but does not amplify the background.
     """
     source, baseline = copy_state(model), measure("")
-    measure_statistics(model, survey(), rois)
+    measure_statistics(model, passes(), rois)
     target, first_layer = copy_state(model), next(iter(statistics_layers(model)))
     for share in shares:
         name = f"norm statistics that are {share:.0%} the target's"
@@ -114,7 +119,7 @@ def dehaze(image: Tensor) -> Tensor:
 
 
 def _restorations(
-    model: Any, measure: Measure, survey: Passes, rois: int, gains: Sequence[float]
+    model: Any, measure: Measure, passes: Passes, rois: int, gains: Sequence[float]
 ) -> Iterator[Candidate]:
     """Candidates for a model whose statistics are folded away.
 
@@ -134,9 +139,9 @@ def _restorations(
     }
     for fault, restore in remedies.items():
         model.load_state_dict(source)
-        restored = (type(run)(model, [restore(x.float()) for x in run.images]) for run in survey())
+        restored = (type(run)(model, [restore(x.float()) for x in run.images]) for run in passes())
         rebase(model, restored, rois)
-        measure_statistics(model, survey(), rois)
+        measure_statistics(model, passes(), rois)
         name = f"norms that make up for {fault}"
         found = measure(name)
         if fills_only_empty_images(found, baseline):
@@ -149,7 +154,7 @@ def _restorations(
 def choose_statistics(
     model: Any,
     measure: Measure,
-    survey: Passes,
+    passes: Passes,
     rois: int,
     shares: Sequence[float],
     gains: Sequence[float],
@@ -164,9 +169,9 @@ def choose_statistics(
         A description of the chosen statistics; empty for those that the model came with.
     """
     if shares and statistics_layers(model):
-        candidates = _blends(model, measure, survey, rois, shares)
+        candidates = _blends(model, measure, passes, rois, shares)
     elif shares and folded_layers(model):
-        candidates = _restorations(model, measure, survey, rois, gains)
+        candidates = _restorations(model, measure, passes, rois, gains)
     else:
         return ""
     best, chosen, chosen_state = max(measure("").overall.net, 0), "", copy_state(model)

@@ -133,9 +133,9 @@ class ConsensusTeacher(nn.Module):
             )
             return Consistencies(overall, occupied)
 
-        survey = partial(method.survey, model, "Target statistics", self.network)
+        passes = partial(method.calibration_passes, model, "Target statistics", self.network)
         self.statistics = choose_statistics(
-            self.network, consistency, survey, model.rois, shares, gains
+            self.network, consistency, passes, model.rois, shares, gains
         )
         view = partial(on_sample, self.statistics)
         self.scale = choose_scale(

@@ -1,4 +1,4 @@
-"""What the adapters of detectors share. A site is a box."""
+"""What the adapters of detectors share. A detector's sites are RoIs."""
 
 import re
 from collections.abc import Iterator, Sequence

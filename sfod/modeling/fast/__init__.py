@@ -1,4 +1,7 @@
-"""Faster equivalents of detectron2's layers. They keep its keys and, to rounding, its results."""
+"""Faster equivalents of detectron2's layers, and what mixed precision must leave in float32.
+
+The layers keep detectron2's keys and, to rounding, its results.
+"""
 
 from detectron2.layers import Conv2d, ROIAlign
 from torch import nn

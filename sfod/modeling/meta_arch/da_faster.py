@@ -20,6 +20,7 @@ from torchvision.ops import roi_align
 
 from sfod.errors import SfodError
 from sfod.losses import scale_gradient
+from sfod.losses.needs import Need
 from sfod.modeling.adapters.detector import BoxSites, DetectorPass
 from sfod.modeling.meta_arch.learner import TARGET_ADVICE, Learner
 from sfod.modeling.meta_arch.step import Step, Term
@@ -36,9 +37,9 @@ class DAFasterRCNN(Learner):
     default_recipe = "da_faster"
 
     def check_batch(self, step: Step) -> None:
-        if "reference" in self.needs and not step.unlabeled:
+        if Need.REFERENCE in self.needs and not step.unlabeled:
             raise SfodError(f"DAFasterRCNN has no target to align the source with. {TARGET_ADVICE}")
-        if "reference" in self.needs and not step.labeled and self.teacher is None:
+        if Need.REFERENCE in self.needs and not step.labeled and self.teacher is None:
             raise SfodError(
                 "DAFasterRCNN needs labelled source images. Name them in DATASETS.TRAIN."
             )
@@ -113,7 +114,7 @@ class ImageAlignment(Term):
     The discriminators descend it; the detector ascends it, `reversal` times as strongly.
     """
 
-    needs = ("detector", "reference", "image_discriminator")
+    needs = (Need.DETECTOR, Need.REFERENCE, Need.IMAGE_DISCRIMINATOR)
 
     def __init__(self, reversal: float = 0.1) -> None:
         super().__init__()
@@ -132,7 +133,7 @@ class ImageAlignment(Term):
 class InstanceAlignment(Term):
     """Mean domain cross-entropy over RoIs, then the two domains, reversed as for images."""
 
-    needs = ("detector", "reference", "instance_discriminator")
+    needs = (Need.DETECTOR, Need.REFERENCE, Need.INSTANCE_DISCRIMINATOR)
 
     def __init__(self, reversal: float = 0.1) -> None:
         super().__init__()
@@ -151,7 +152,7 @@ class AlignmentConsistency(Term):
     own level. The detector descends this loss too: its gradient is scaled, never reversed.
     """
 
-    needs = ("detector", "reference", "image_discriminator", "instance_discriminator")
+    needs = (Need.DETECTOR, Need.REFERENCE, Need.IMAGE_DISCRIMINATOR, Need.INSTANCE_DISCRIMINATOR)
 
     def __init__(self, image_scale: float = 0.1, instance_scale: float = 0.1) -> None:
         super().__init__()

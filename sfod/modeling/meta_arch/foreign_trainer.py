@@ -15,9 +15,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from sfod.data.loader import Input, open_target
 from sfod.errors import SfodError
 from sfod.modeling.adapters import Pass
+from sfod.modeling.backbone.stages import apply_scope
 from sfod.modeling.meta_arch.step import Step
-from sfod.modeling.norms import measure_statistics
-from sfod.modeling.stages import apply_scope
+from sfod.modeling.norms.batch_norm import measure_statistics
 
 if TYPE_CHECKING:
     from sfod.modeling.meta_arch.learner import Learner
@@ -60,20 +60,20 @@ class ForeignTrainerSupport(nn.Module):
     def _prepare(self, learner: "Learner", step: Step) -> None:
         sfod = self.cfg.SFOD
 
-        def survey() -> Iterator[Pass]:
+        def passes() -> Iterator[Pass]:
             batches: Iterable[list[Input]] = [step.unlabeled or step.labeled]
             if sfod.TARGET:
                 size = max(self.cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size(), 2)
-                batches = open_target(self.cfg).survey(sfod.SURVEY_IMAGES, size)
+                batches = open_target(self.cfg).calibration_batches(sfod.SURVEY_IMAGES, size)
             for batch in batches:
                 yield learner.run(learner.student, batch)
 
         learner.eval()
         with torch.autocast(learner.device.type, enabled=False):
             if sfod.NORM.BLEND > 0 and step.unlabeled:
-                measure_statistics(learner.student, survey(), learner.rois, sfod.NORM.BLEND)
+                measure_statistics(learner.student, passes(), learner.rois, sfod.NORM.BLEND)
                 learner.reset_teacher()
-            learner.prepare(survey)
+            learner.prepare(passes)
         learner.train()
 
 

@@ -14,6 +14,7 @@ from torch.nn.modules.module import _IncompatibleKeys
 from sfod.config import recipe_value, with_recipe
 from sfod.data.loader import Input, image_format
 from sfod.errors import SfodError
+from sfod.losses.needs import Need
 from sfod.modeling.adapters import DetectorPass, Pass, Passes
 from sfod.modeling.adapters.rcnn import dense_heads
 from sfod.modeling.build import adapter_for, build_plain, load_strictly
@@ -24,7 +25,7 @@ from sfod.modeling.meta_arch.head_distillation import HeadDistillation
 from sfod.modeling.meta_arch.objective import Objective
 from sfod.modeling.meta_arch.step import Step
 from sfod.modeling.meta_arch.view_pipeline import Views
-from sfod.modeling.norms import statistics_layers, thaw
+from sfod.modeling.norms.batch_norm import statistics_layers, thaw
 from sfod.registry import DISCRIMINATORS, LABELERS, LAYERS, enabled
 
 TARGET_ADVICE = (
@@ -33,9 +34,9 @@ TARGET_ADVICE = (
 )
 
 _TASKS = {
-    "detector": ("detection",),
-    "segmenter": ("segmentation",),
-    "dense": ("detection", "segmentation"),
+    Need.DETECTOR: ("detection",),
+    Need.SEGMENTER: ("segmentation",),
+    Need.DENSE_PREDICTOR: ("detection", "segmentation"),
 }
 
 
@@ -49,7 +50,7 @@ class Learner(nn.Module):
             detectron2's `build_model`, the learner builds one and works under any trainer.
 
     Attributes:
-        needs: what the losses need, such as "teacher" -> the name of one loss that needs it.
+        needs: what the losses need, each with the name of one loss that needs it.
         taught: whether a step's rows come with the teacher's predictions.
         progress: the fraction of the run's steps that is done.
     """
@@ -96,7 +97,7 @@ class Learner(nn.Module):
             if need in self.needs and self.adapter.task not in tasks:
                 raise SfodError(f"The loss '{self.needs[need]}' is for {' and '.join(tasks)} only.")
         self.labeler = None
-        if "labeler" in self.needs:
+        if Need.LABELER in self.needs:
             self.labeler = LABELERS.build(*_only(enabled(sfod.LABELER), "threshold"))
         self._build_discriminators(
             enabled(sfod.IMAGE_DISCRIMINATOR), enabled(sfod.INSTANCE_DISCRIMINATOR)
@@ -109,7 +110,7 @@ class Learner(nn.Module):
             self.teacher = copy.deepcopy(self.student).requires_grad_(False)
             if self.exported is self.student:  # tells readers of a checkpoint which to take
                 self.register_buffer("exports_student", torch.tensor(True))
-        self.taught = "teacher" in self.needs or (self.teacher is not None and bool(sfod.TARGET))
+        self.taught = Need.TEACHER in self.needs or (self.teacher is not None and bool(sfod.TARGET))
         self.head_distillation: HeadDistillation | None = None
         if not cfg.DATASETS.TRAIN:
             self.hold_unsupervised_heads()
@@ -122,11 +123,11 @@ class Learner(nn.Module):
         if self.head_distillation is None and dense_heads(self.student):
             self.head_distillation = HeadDistillation(self.student)
 
-    def prepare(self, survey: Passes) -> None:
-        """Before the first step, once the norm statistics are set. `survey` samples the images."""
+    def prepare(self, passes: Passes) -> None:
+        """Before the first step, once the norm statistics are set. `passes` show sample images."""
         self.reset_head_targets()
         for views in (self.views, self.committee_views):
-            views.prepare(lambda: (image for run in survey() for image in run.images))
+            views.prepare(lambda: (image for run in passes() for image in run.images))
 
     def reset_head_targets(self) -> None:
         """Hold those heads to the student's answers as they are now."""
@@ -164,12 +165,12 @@ class Learner(nn.Module):
             return
         shapes = self.student.backbone.output_shape()
         self.strides = {name: shapes[name].stride for name in self.adapter.levels(self.student)}
-        if "image_discriminator" in self.needs:
+        if Need.IMAGE_DISCRIMINATOR in self.needs:
             for level in self.strides:
                 self.image_discriminators[level] = DISCRIMINATORS.build(
                     *_only(image, "pointwise"), channels=shapes[level].channels
                 )
-        if "instance_discriminator" in self.needs:
+        if Need.INSTANCE_DISCRIMINATOR in self.needs:
             name, arguments = _only(instance, "mlp")
             channels = self.adapter.feature_dim(self.student)
             # A pyramid's top level only proposes; its RoIs are pooled from the ones below.
@@ -260,11 +261,11 @@ class Learner(nn.Module):
         self.check_batch(step)
         if self.foreign_trainer is not None:
             losses = self.foreign_trainer.before_step(self, step)
-        if step.labeled and "own supervision" not in self.needs:
+        if step.labeled and Need.OWN_SUPERVISION not in self.needs:
             key = self.adapter.label_key
             losses |= step.source.supervised([record[key] for record in step.labeled])
-        elif "source" in self.needs and not step.labeled:
-            raise SfodError(f"The loss '{self.needs['source']}' needs labelled source images.")
+        elif Need.SOURCE in self.needs and not step.labeled:
+            raise SfodError(f"The loss '{self.needs[Need.SOURCE]}' needs labelled source images.")
         losses |= self.objective(step)
         if self.head_distillation is not None:
             losses |= self.head_distillation(step)

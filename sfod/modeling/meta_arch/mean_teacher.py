@@ -15,6 +15,7 @@ from detectron2.structures import Instances
 from torch import Tensor
 
 from sfod.errors import SfodError
+from sfod.losses.needs import Need
 from sfod.modeling.adapters import DetectorPass
 from sfod.modeling.meta_arch.learner import TARGET_ADVICE, Learner
 from sfod.modeling.meta_arch.step import Step, Term
@@ -32,7 +33,7 @@ class MeanTeacherRCNN(Learner):
     default_recipe = "mean_teacher"
 
     def check_batch(self, step: Step) -> None:
-        if "teacher" in self.needs and not step.unlabeled:
+        if Need.TEACHER in self.needs and not step.unlabeled:
             raise SfodError(f"MeanTeacherRCNN has no target to pseudo-label. {TARGET_ADVICE}")
 
 
@@ -56,7 +57,7 @@ class PseudoBoxes(Term):
         heads: false trains the proposal stage alone, and leaves the heads to soft labels.
     """
 
-    needs = ("detector", "teacher", "labeler")
+    needs = (Need.DETECTOR, Need.TEACHER, Need.LABELER)
 
     def __init__(self, heads: bool = True) -> None:
         super().__init__()

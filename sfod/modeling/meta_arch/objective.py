@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sfod.errors import SfodError
+from sfod.errors import SfodError, nearest
+from sfod.losses.needs import Need
 from sfod.modeling.meta_arch.step import Step, Term
 from sfod.registry import LOSSES, enabled
 
@@ -34,7 +35,7 @@ class Objective(nn.Module):
         self.losses: dict[str, Any] = {}
         self.weights: dict[str, float] = {}
         self.foreground: set[str] = set()
-        self.needs: dict[str, str] = {}
+        self.needs: dict[Need, str] = {}
         for name, arguments in enabled(config).items():
             weight, background = arguments.pop("weight", 1.0), arguments.pop("background", False)
             if not isinstance(weight, int | float):
@@ -44,7 +45,7 @@ class Objective(nn.Module):
             classes = num_classes + (detection and background)
             self.losses[name] = LOSSES.build(name, arguments, num_classes=classes, **offered)
             self.weights[name] = weight
-            self.needs.update(dict.fromkeys(getattr(self.losses[name], "needs", ()), name))
+            self._add_needs(name, self.losses[name])
             if detection and not background and not isinstance(self.losses[name], Term):
                 self.foreground.add(name)
         if self.foreground and num_classes == 1:
@@ -56,9 +57,15 @@ class Objective(nn.Module):
             {name: loss for name, loss in self.losses.items() if isinstance(loss, nn.Module)}
         )
         for name, (layer, weight) in layers.items():
-            self.needs.update(dict.fromkeys(layer.needs, name))
+            self._add_needs(name, layer)
             if layer.has_loss and weight:
                 self.losses[name], self.weights[name] = layer, weight
+
+    def _add_needs(self, name: str, component: Any) -> None:
+        for need in getattr(component, "needs", ()):
+            if need not in list(Need):
+                raise SfodError(f"'{name}' has the unknown need '{need}'. {nearest(need, Need)}")
+            self.needs[Need(need)] = name
 
     def forward(self, step: Step) -> dict[str, Tensor]:
         losses = {}
@@ -66,7 +73,7 @@ class Objective(nn.Module):
             if isinstance(loss, Term):
                 value = loss(step)
             else:
-                labeled = {"labels", "domains"} & set(getattr(loss, "needs", ()))
+                labeled = {Need.LABELS, Need.DOMAINS} & set(getattr(loss, "needs", ()))
                 rows = step.source_rows if labeled else step.rows
                 with torch.autocast(rows.logits.device.type, enabled=False):
                     try:

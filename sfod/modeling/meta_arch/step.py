@@ -12,6 +12,7 @@ from torch import nn
 
 from sfod.data.loader import Input
 from sfod.losses import Rows
+from sfod.losses.needs import Need
 from sfod.modeling.adapters import DetectorPass, Pass
 
 if TYPE_CHECKING:
@@ -22,13 +23,10 @@ class Term(nn.Module):
     """A loss over a whole `Step`, for what rows cannot say: boxes, feature maps, statistics.
 
     Attributes:
-        needs: as for `Loss`, and also "labeler", "image_discriminator", "instance_discriminator";
-            a kind of model: "detector", "segmenter", "dense" for either, or "colour" for three
-            input channels; and "own supervision" if it takes the place of the model's own losses
-            on labelled images.
+        needs: what the run must provide.
     """
 
-    needs: ClassVar[tuple[str, ...]] = ()
+    needs: ClassVar[tuple[Need, ...]] = ()
 
     def __init__(self) -> None:
         super().__init__()
@@ -132,12 +130,12 @@ class Step:
             rows = replace(rows, groups=rows.groups.new_tensor(ids)[rows.groups])
         if learner.taught:
             rows = replace(rows, teacher=self.teacher_rows)
-        if "committee" in learner.needs:
+        if Need.COMMITTEE in learner.needs:
             members = (
                 learner.run(learner.student, self._inputs, learner.committee_views)
                 for _ in range(learner.committee_size)
             )
             rows = replace(rows, committee=tuple(member.rows(self.sites) for member in members))
-        if "source" in learner.needs:
+        if Need.SOURCE in learner.needs:
             rows = replace(rows, source=self.source_rows)
         return rows

@@ -32,11 +32,11 @@ class Views(nn.Module):
         """The inverse of `to_rgb`."""
         return to_model_channels(image, self.image_format) * 255
 
-    def prepare(self, survey: Callable[[], Iterable[Tensor]]) -> None:
+    def prepare(self, images: Callable[[], Iterable[Tensor]]) -> None:
         """Let each view look at a sample of the images."""
         for view in self.stateful:
             if isinstance(view, View):
-                view.prepare(lambda: map(self.to_rgb, survey()))
+                view.prepare(lambda: map(self.to_rgb, images()))
 
     @torch.no_grad()
     def forward(

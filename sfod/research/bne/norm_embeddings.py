@@ -16,10 +16,13 @@ from sfod.research.shared.domain_norm import DomainNorm
 
 @LAYERS.register("bne")
 class BatchNormEmbeddings(BranchEnsemble):
-    """Batch-norm embeddings (Segu et al., 2023): only statistics are private, and a test image
-    weighs each branch by the inverse of its Wasserstein distance from that domain's.
+    """Batch-norm embeddings (Segu et al., 2023): each source domain has its own statistics.
 
-    Training is the paper's first stage alone, each domain through its own branch.
+    A test image goes through every domain's branch. The outputs are averaged with weights ∝ 1 / W,
+    where W is the Wasserstein distance between the image's statistics and the domain's, summed over
+    the layers.
+
+    Only the paper's first training stage is implemented: each domain trains through its own branch.
     """
 
     _distances: Tensor | int = 0

@@ -1,1 +1,1 @@
-"""BUFR: restore the source's feature histograms, freeing one block at a time."""
+"""BUFR: restore the source's feature histograms, unfreezing one block at a time."""

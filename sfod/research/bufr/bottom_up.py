@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from sfod.errors import SfodError
 from sfod.methods.base import Method
 from sfod.modeling import Learner
-from sfod.modeling.stages import stages
+from sfod.modeling.backbone.stages import stages
 from sfod.registry import METHODS
 
 
@@ -27,8 +27,11 @@ def blocks(model: Any) -> list[list[nn.Parameter]]:
 
 @METHODS.register("bottom_up")
 class BottomUp(Method):
-    """BUFR's schedule (Eastwood et al., ICLR 2022). The steps are split evenly among the blocks.
-    Each part frees one more block, with fresh momentum and `decay` times the rate before."""
+    """BUFR's schedule (Eastwood et al., ICLR 2022): blocks are unfrozen from the bottom up.
+
+    The steps are split evenly among the blocks. Whenever a block is unfrozen, the optimiser's state
+    is reset and the learning rate is multiplied by `decay`.
+    """
 
     def __init__(self, decay: float = 0.2) -> None:
         super().__init__()

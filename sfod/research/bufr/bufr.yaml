@@ -1,4 +1,4 @@
-# BUFR: restore the source's feature histograms, freeing one block at a time.
+# BUFR: restore the source's feature histograms, unfreezing one block at a time.
 _BASE_: ../../recipes/_test_time.yaml
 SFOD:
   PREPARATION: erm  # any source training with sfod records the histograms

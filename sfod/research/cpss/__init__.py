@@ -1,1 +1,1 @@
-"""Cross-Patch Style Swap's second stage: a fixed teacher's surer half of each class."""
+"""Cross-Patch Style Swap's second stage: self-training on each class's top half."""

@@ -1,4 +1,4 @@
-# Cross-Patch Style Swap's second stage: a fixed teacher's surer half of each class.
+# Cross-Patch Style Swap's second stage: self-training on each class's top half.
 _BASE_: ../../recipes/_test_time.yaml
 TASKS: {detection: {}, segmentation: {}}
 SFOD:

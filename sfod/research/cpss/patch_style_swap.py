@@ -13,9 +13,11 @@ from sfod.research.shared.style import StyleShuffle
 
 @LAYERS.register("patch_style_swap")
 class PatchStyleSwap(StyleShuffle):
-    """Cross-Patch Style Swap (Zhao et al., TCSVT 2022): the batch's patches exchange styles.
+    """Cross-Patch Style Swap (Zhao et al., TCSVT 2022).
 
-    Unlike in the authors' code, every image goes on to the loss, not only the first.
+    Feature maps are cut into `grid` × `grid` patches, and the patches' channel means and standard
+    deviations are permuted across the batch. Every image contributes to the loss; in the authors'
+    code only the first does.
     """
 
     def __init__(

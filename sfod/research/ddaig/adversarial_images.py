@@ -7,12 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sfod.data.images import resize
+from sfod.losses.needs import Need
 from sfod.modeling.meta_arch.step import Step, Term
 from sfod.registry import LOSSES
-from sfod.research.shared.surgery import only_for, small_encoder, task_loss
+from sfod.research.shared.model_parts import restrict_gradient, small_encoder, task_loss
 
 
-class _Perturber(nn.Module):
+class _Generator(nn.Module):
     """DDAIG's generator: [N, 3, H, W] -> the same, within ±1."""
 
     def __init__(self, width: int) -> None:
@@ -36,14 +37,16 @@ class _Perturber(nn.Module):
 
 @LOSSES.register("adversarial_images")
 class AdversarialImages(Term):
-    """DDAIG (Zhou et al., AAAI 2020): a generator changes images so that a domain classifier
-    fails on them and the model does not. The model learns from them too, after `warm_up`.
+    """DDAIG (Zhou et al., AAAI 2020).
 
-    The three networks step at once. The generator is narrower than the paper's and works at
-    `size` pixels, and the domain classifier is small.
+    A generator perturbs each image so that a domain classifier fails on it while the task model
+    does not. After the fraction `warm_up` of the run, the task model trains on those images too.
+
+    Unlike in the paper, the three networks are updated in one step, the generator is narrower and
+    works at `size` pixels, and the domain classifier is small.
     """
 
-    needs = ("domains", "colour")
+    needs = (Need.DOMAINS, Need.COLOR)
 
     def __init__(
         self,
@@ -55,7 +58,7 @@ class AdversarialImages(Term):
     ) -> None:
         super().__init__()
         self.strength, self.warm_up, self.size = strength, warm_up, (size, size)
-        self.generator, self.judge = _Perturber(width), small_encoder(domains)
+        self.generator, self.discriminator = _Generator(width), small_encoder(domains)
 
     def forward(self, step: Step) -> dict[str, Tensor]:
         run: Any = step.source
@@ -67,7 +70,9 @@ class AdversarialImages(Term):
         task = task_loss(type(run)(run.model, images, run.windows, run.domains), step.labeled)
         domains, own = torch.tensor(run.domains, device=small.device), self.generator.parameters
         return {
-            "task": only_for(task, own()) if step.progress < self.warm_up else task,
-            "fooling": only_for(-F.cross_entropy(self.judge(small + change), domains), own()),
-            "judge": F.cross_entropy(self.judge(small), domains),
+            "task": restrict_gradient(task, own()) if step.progress < self.warm_up else task,
+            "fooling": restrict_gradient(
+                -F.cross_entropy(self.discriminator(small + change), domains), own()
+            ),
+            "discriminator": F.cross_entropy(self.discriminator(small), domains),
         }

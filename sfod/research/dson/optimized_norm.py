@@ -15,10 +15,10 @@ from sfod.research.shared.domain_norm import DomainNorm
 class DomainSpecificOptimizedNorm(BranchEnsemble):
     """DSON (Seo et al., ECCV 2020): each source's norm mixes batch and instance statistics.
 
-    The mixing weight is one number a domain. A detector merges its branches' boxes.
+    The mixing weight is one scalar per domain. A detector merges its branches' boxes.
 
     Args:
-        start: the batch statistics' first share. Near 1 keeps a trained model's function.
+        start: the initial weight of the batch statistics. Near 1, a trained model is unchanged.
     """
 
     private, reads_images = True, True

@@ -13,6 +13,7 @@ from sfod.data.loader import Input
 from sfod.errors import SfodError
 from sfod.losses.adversarial import discrepancy
 from sfod.losses.distributed import all_sum
+from sfod.losses.needs import Need
 from sfod.modeling.layers import Layer, Outputs, Predict
 from sfod.modeling.meta_arch.step import Step
 from sfod.registry import LAYERS
@@ -20,18 +21,20 @@ from sfod.registry import LAYERS
 
 @LAYERS.register("local_classifiers")
 class LocalClassifiers(Layer):
-    """Each client trains its own classifier to disagree with the global one, except on images
-    that look like the source. The server trains the features to make them agree, on mixes of
-    source images that look like that client's.
+    """DualAdapt's local classifiers, trained by maximum classifier discrepancy.
 
-    A process plays the roles that it has images for. Parameters are exchanged every step, and
-    each party's density model is a diagonal Gaussian mixture on the features, without PCA.
+    Each client trains its own classifier to disagree with the global one, except on images that
+    resemble the source. The server trains the feature extractor to make the two agree, on mixups of
+    source images that resemble that client's.
+
+    Unlike in the paper, parameters are exchanged at every step, and each party's density model is a
+    diagonal Gaussian mixture on the features, without PCA.
 
     Args:
         client: whose classifier is averaged with the global one to predict.
     """
 
-    tasks, needs = ("classification",), ("own supervision",)
+    tasks, needs = ("classification",), (Need.OWN_SUPERVISION,)
     mixtures: Tensor  # [1 + clients, components, 2 D + 1]: means, variances and weight
 
     def __init__(
@@ -49,7 +52,7 @@ class LocalClassifiers(Layer):
         self.register_buffer("mixtures", torch.ones(size))
 
     def fit(self, features: dict[int, Tensor]) -> None:
-        """Fit this process's parties (0 is the server), and learn the others' from theirs."""
+        """Fit the mixtures of this process's parties (0 is the server), and gather the others'."""
         from sklearn.mixture import GaussianMixture  # slow to import
 
         mixtures = torch.zeros_like(self.mixtures)
@@ -63,7 +66,7 @@ class LocalClassifiers(Layer):
             mixtures[party, :count] = torch.cat([rows.new_tensor(part) for part in parts], dim=1)
         self.mixtures.copy_(all_sum(mixtures))
 
-    def likeness(self, party: int, features: Tensor) -> Tensor:
+    def likelihood(self, party: int, features: Tensor) -> Tensor:
         """[N]: log-likelihood under a party's mixture, scaled to span 0 to 1 within the batch."""
         used = self.mixtures[party][self.mixtures[party, :, -1] > 0]
         mean, variance, weight = used.split(features.shape[1], dim=1)
@@ -80,14 +83,16 @@ class LocalClassifiers(Layer):
             return F.linear(features, head.weight.detach(), head.bias.detach()).float()
 
         gaps = [discrepancy(fixed(run.model.head), fixed(head)) for head in self.heads]
-        return torch.stack([self.likeness(1 + i, features) * d for i, d in enumerate(gaps)]).mean()
+        return torch.stack(
+            [self.likelihood(1 + i, features) * d for i, d in enumerate(gaps)]
+        ).mean()
 
     def _client(self, step: Step) -> Tensor:
         with torch.no_grad():
             rows = step.student.rows(None)
         local = self.heads[max(comm.get_rank() - 1, 0)](rows.vectors).float()
         agreeing = F.cross_entropy(local, rows.logits.argmax(dim=1), reduction="none")
-        trusted = self.trust * self.likeness(0, rows.vectors)
+        trusted = self.trust * self.likelihood(0, rows.vectors)
         return (trusted * agreeing - discrepancy(rows.logits, local)).mean()
 
     def forward(self, step: Step) -> dict[str, Tensor]:

@@ -1,1 +1,1 @@
-"""G-SFDA: cluster the target's neighbours, and spare the units that the source uses."""
+"""G-SFDA: cluster the target's neighbours, and freeze the source's units."""

@@ -9,16 +9,18 @@ from sfod.modeling.adapters.batch import Batch
 from sfod.modeling.layers import Layer
 from sfod.modeling.meta_arch.step import Step
 from sfod.registry import LAYERS
-from sfod.research.shared.surgery import row_layers
+from sfod.research.shared.model_parts import row_layers
 
 
 @LAYERS.register("domain_attention")
 class DomainAttention(Layer):
-    """A bottleneck before the classifier, with a mask over its units for each of two domains.
+    """Sparse domain attention: a bottleneck before the classifier, with a mask for each domain.
 
-    Source training learns both masks. Adaptation predicts with the target's and leaves the
-    source's units alone, so that the model keeps its source accuracy. Here the bottleneck starts
-    as the identity and has no norm, and each source row draws one mask instead of taking both.
+    Source training learns both masks. Adaptation predicts through the target's mask and blocks the
+    gradient of the units in the source's, which preserves the source accuracy.
+
+    Unlike in the paper, the bottleneck starts as the identity and has no norm layer, and each
+    source row goes through one mask at random instead of both.
 
     Args:
         domain: "source" or "target", the mask to predict with.
@@ -48,8 +50,8 @@ class DomainAttention(Layer):
     @property
     def masks(self) -> Tensor:
         """[2, D], the source's first: sigmoid(100 e), with the gradient of sigmoid(e)."""
-        gentle = self.embeddings.sigmoid()
-        return (100 * self.embeddings).sigmoid().detach() + gentle - gentle.detach()
+        soft = self.embeddings.sigmoid()
+        return (100 * self.embeddings).sigmoid().detach() + soft - soft.detach()
 
     def _attend(self, module: nn.Module, inputs: Any, features: Tensor) -> Tensor:
         drawn = self.training and not self.adapting

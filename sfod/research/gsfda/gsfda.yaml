@@ -1,4 +1,4 @@
-# G-SFDA: cluster the target's neighbours, and spare the units that the source uses.
+# G-SFDA: cluster the target's neighbours, and freeze the source's units.
 _BASE_: ../../recipes/_test_time.yaml
 TASKS: {detection: {}, classification: {}}
 SFOD:

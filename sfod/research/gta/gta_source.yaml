@@ -1,4 +1,4 @@
-# Source training for `gta`: a head for each augmentation group, and a mending auto-encoder.
+# Source training for `gta`: a head for each augmentation group, and a refining auto-encoder.
 _BASE_: ../../recipes/_with_source.yaml
 TASKS: {segmentation: {}}
 SFOD:

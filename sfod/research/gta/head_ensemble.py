@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from sfod.data import views
 from sfod.losses import Rows, entropy
 from sfod.losses.distributed import all_sum
+from sfod.losses.needs import Need
 from sfod.modeling.adapters import Passes, SegmenterPass
 from sfod.modeling.layers import Layer
 from sfod.modeling.meta_arch.step import Step
@@ -28,18 +29,20 @@ _GROUPS: tuple[Callable[[Tensor, Tensor], Tensor], ...] = (
 
 @LAYERS.register("head_ensemble")
 class HeadEnsemble(Layer):
-    """A segmenter's own head learns from every augmentation group, and one more head for each
-    group learns from all the others. An auto-encoder learns to mend a head's prediction on the
-    group that it never saw, and so learns the layout of scenes.
+    """Leave-one-out segmentation heads, and a conditional auto-encoder that refines predictions.
 
-    There are four cheap groups in place of the paper's five, and the auto-encoder trains along
-    with the heads, not after them.
+    The model's own head trains on every augmentation group, and head i on all but group i. The
+    auto-encoder learns to correct head i's predictions on group i, and so learns a prior on the
+    layout of scenes.
+
+    There are four cheap groups in place of the paper's five, and the auto-encoder trains along with
+    the heads, not after them.
 
     Attributes:
-        mending: whether the model's own predictions go through the auto-encoder.
+        refining: whether the model's own predictions go through the auto-encoder.
     """
 
-    tasks, needs = ("segmentation",), ("labels", "own supervision")
+    tasks, needs = ("segmentation",), (Need.LABELS, Need.OWN_SUPERVISION)
 
     def __init__(self, model: Any, num_classes: int, feature_dim: int, hidden: int = 32) -> None:
         super().__init__()
@@ -52,16 +55,16 @@ class HeadEnsemble(Layer):
             )
         self.decoder = nn.Conv2d(hidden, num_classes, 1, bias=False)
         nn.init.zeros_(self.decoder.weight)
-        self.mending = False
+        self.refining = False
         model.sem_seg_head.predictor.register_forward_hook(self._hook)
 
-    def mend(self, logits: Tensor, features: Tensor) -> Tensor:
+    def refine(self, logits: Tensor, features: Tensor) -> Tensor:
         """Better logits [B, K, h, w], given the features [B, D, h, w] that they came from."""
         change = self.decoder(self.encoder(torch.cat([logits.softmax(dim=1), features], dim=1)))
         return logits + F.interpolate(change, logits.shape[2:], mode="bilinear")
 
     def _hook(self, module: nn.Module, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
-        return self.mend(logits, inputs[0]) if self.mending else logits
+        return self.refine(logits, inputs[0]) if self.refining else logits
 
     def forward(self, step: Step) -> dict[str, Tensor]:
         plain, groups = step.source, torch.randint(len(_GROUPS) + 1, (len(step.labeled),))
@@ -75,19 +78,19 @@ class HeadEnsemble(Layer):
         def loss(logits: Tensor, shown: Tensor) -> Tensor:
             return run.cross_entropy(logits[shown], truth[shown])
 
-        heads, mended = [], []
+        heads, refined = [], []
         for index, head in enumerate(self.heads):
             (logits, features), unseen = run.through(head), groups == index
             heads.append(loss(logits, ~unseen))
-            mended.append(loss(self.mend(logits.detach(), features.detach()), unseen))
+            refined.append(loss(self.refine(logits.detach(), features.detach()), unseen))
         return {
             "global": loss(run.through(plain.model.sem_seg_head)[0], groups >= 0),
             "heads": torch.stack(heads).mean(),
-            "mending": torch.stack(mended).mean(),
+            "refining": torch.stack(refined).mean(),
         }
 
     def choose(self, model: Any, passes: Passes) -> None:
-        """Make the head that is surest on `passes` the model's own."""
+        """Make the head with the lowest entropy on `passes` the model's own."""
         heads, totals = [model.sem_seg_head, *self.heads], []
         for run in passes():
             assert isinstance(run, SegmenterPass)

@@ -13,11 +13,11 @@ from sfod.registry import METHODS
 
 @METHODS.register("rounds")
 class Rounds(Method):
-    """Generalize-then-Adapt's self-training (Kundu et al., ICCV 2021): each of the `rounds`
-    starts with a new fixed teacher, and new thresholds.
+    """Generalize-then-Adapt's self-training (Kundu et al., ICCV 2021).
 
-    A segmenter that carries a `head_ensemble` first takes its surest head, and its teacher's
-    labels go through the auto-encoder. A detector has neither.
+    Each of the `rounds` starts with a new fixed teacher and new thresholds. A segmenter with a
+    `head_ensemble` first selects its lowest-entropy head, and the auto-encoder refines its
+    teacher's labels. A detector has neither.
     """
 
     def __init__(self, rounds: int = 3) -> None:
@@ -33,7 +33,7 @@ class Rounds(Method):
         if model.ema != 1:
             raise SfodError("The method 'rounds' needs a fixed teacher: SFOD.EMA 1.")
         if ensemble := layers_of(model.teacher).get("head_ensemble"):
-            ensemble.mending = True
+            ensemble.refining = True
         for loss in model.objective.losses.values():
             if getattr(loss, "refresh_period", 0):
                 loss.refresh_period = self._period
@@ -42,7 +42,9 @@ class Rounds(Method):
         super().prepare(model, source_statistics)
         if ensemble := layers_of(model.student).get("head_ensemble"):
             with evaluating(model):
-                ensemble.choose(model.student, lambda: self.survey(model, "Choosing a head"))
+                ensemble.choose(
+                    model.student, lambda: self.calibration_passes(model, "Choosing a head")
+                )
 
     def before_step(self, model: Learner, step: int) -> None:
         if step % self._period == 0:

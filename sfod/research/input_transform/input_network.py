@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sfod.losses.needs import Need
 from sfod.modeling.adapters.batch import Batch
 from sfod.modeling.layers import Layer
 from sfod.registry import LAYERS
@@ -12,12 +13,14 @@ from sfod.registry import LAYERS
 
 @LAYERS.register("input_transform")
 class InputTransform(Layer):
-    """gain · (kept · x + (1 - kept) · r(x)) + offset before the backbone, from the identity on.
+    """A learned transformation of the input image, initialised to the identity.
+
+        x ← gain · (kept · x + (1 - kept) · r(x)) + offset
 
     r is `depth` 3×3 convolutions with group norm. Its size is sfod's choice, not the paper's.
     """
 
-    needs = ("colour",)
+    needs = (Need.COLOR,)
 
     def __init__(self, model: Any, batch: Batch, channels: int = 8, depth: int = 3) -> None:
         super().__init__()

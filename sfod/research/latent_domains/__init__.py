@@ -1,1 +1,1 @@
-"""Latent domains: cluster the source by style, and hide the cluster."""
+"""Latent domains: cluster the source by style, and align the clusters."""

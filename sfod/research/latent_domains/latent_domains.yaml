@@ -1,4 +1,4 @@
-# Latent domains: cluster the source by style, and hide the cluster.
+# Latent domains: cluster the source by style, and align the clusters.
 _BASE_: ../../recipes/_with_source.yaml
 TASKS: {classification: {}}
 SFOD:

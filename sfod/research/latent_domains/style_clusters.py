@@ -10,25 +10,27 @@ from torch import Tensor, nn
 from sfod.errors import SfodError
 from sfod.losses import entropy, scale_gradient
 from sfod.losses.distributed import all_cat
-from sfod.losses.multi_domain import judge, ramp
+from sfod.losses.multi_domain import ramp, row_discriminator
+from sfod.losses.needs import Need
 from sfod.modeling.adapters import Passes
 from sfod.modeling.adapters.batch import Batch
 from sfod.modeling.layers import Layer
 from sfod.modeling.meta_arch.step import Step
 from sfod.registry import LAYERS
+from sfod.research.shared.model_parts import stage, width
 from sfod.research.shared.style import style_of
-from sfod.research.shared.surgery import stage, width
 
 
 @LAYERS.register("latent_domains")
 class LatentDomains(Layer):
-    """Source images are clustered by style, and the features learn to hide the cluster.
+    """Clusters the source images by style, and trains the features adversarially against a
+    discriminator of the clusters.
 
-    The paper stores a cluster for each image. This stores the centres and assigns each batch as
-    it comes, without the PCA. New centres take the numbers of the nearest old ones.
+    The paper stores each image's cluster. This stores the centres and assigns each batch as it
+    comes, without PCA. After each clustering, Hungarian matching keeps the clusters' numbers.
     """
 
-    tasks, stays, needs = ("classification",), False, ("labels",)
+    tasks, stays, needs = ("classification",), False, (Need.LABELS,)
     centres: Tensor
     sizes: Tensor
 
@@ -43,15 +45,15 @@ class LatentDomains(Layer):
     ) -> None:
         super().__init__()
         self.batch, self.refresh_period = batch, refresh_period
-        self.judge = judge(feature_dim, clusters)
+        self.discriminator = row_discriminator(feature_dim, clusters)
         channels = sum(width(model, stage(model, name)) for name in after)
         self.register_buffer("centres", torch.zeros(clusters, 2 * channels))
         self.register_buffer("sizes", torch.ones(clusters))
         self._styles: dict[nn.Module, Tensor] = {}
         for name in after:
-            stage(model, name).register_forward_hook(self._note)
+            stage(model, name).register_forward_hook(self._record_style)
 
-    def _note(self, module: nn.Module, inputs: Any, x: Tensor) -> None:
+    def _record_style(self, module: nn.Module, inputs: Any, x: Tensor) -> None:
         self._styles[module] = style_of(self.batch, x.detach()).flatten(1)
 
     def _style(self, run: Any) -> Tensor:
@@ -77,7 +79,7 @@ class LatentDomains(Layer):
 
     def forward(self, step: Step) -> dict[str, Tensor]:
         rows, clusters = step.source_rows, self.assign(self._style(step.source))
-        logits = self.judge(scale_gradient(rows.vectors, -ramp(rows.progress))).float()
+        logits = self.discriminator(scale_gradient(rows.vectors, -ramp(rows.progress))).float()
         return {
             "cluster": F.cross_entropy(logits, clusters, weight=1 / self.sizes),
             "entropy": ramp(rows.progress) * entropy(rows),

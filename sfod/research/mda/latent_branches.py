@@ -6,24 +6,25 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sfod.losses import Rows, entropy
+from sfod.losses.needs import Need
 from sfod.modeling.adapters.batch import Batch
+from sfod.modeling.backbone.stages import trunk
 from sfod.modeling.meta_arch.step import Step
-from sfod.modeling.stages import trunk
 from sfod.registry import LAYERS
 from sfod.research.shared.domain_branches import DomainBranches
+from sfod.research.shared.model_parts import stage, width
 from sfod.research.shared.style import style_of
-from sfod.research.shared.surgery import stage, width
 
 
 @LAYERS.register("mda")
 class LatentBranches(DomainBranches):
-    """mDA (Mancini et al., CVPR 2018): source images are shared out softly among `latent` sets of
-    statistics, by a side branch on the stem. Domain labels are not used.
+    """mDA (Mancini et al., CVPR 2018): batch-norm statistics for `latent` unlabelled domains.
 
-    Here the side branch is one linear layer on the stem's style.
+    A side branch softly assigns each source image to those domains. Here it is one linear layer on
+    the channel means and standard deviations of the stem's output.
     """
 
-    needs = ("pairs", "labels")
+    needs = (Need.TWO_IMAGES, Need.LABELS)
 
     def __init__(
         self,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sfod.losses.needs import Need
 from sfod.modeling.adapters.batch import Batch
 from sfod.registry import LAYERS
 from sfod.research.shared.style import StyleShuffle, partners, restyle, style_of
@@ -18,11 +19,11 @@ class MixStyle(StyleShuffle):
     Unlike in the paper, no image is its own partner.
 
     Args:
-        alpha: the image's own share is drawn from Beta(alpha, alpha).
+        alpha: the image's own weight is drawn from Beta(alpha, alpha).
         across_domains: take the partner from another labelled domain, where the batch has one.
     """
 
-    needs = ("pairs",)
+    needs = (Need.TWO_IMAGES,)
 
     def __init__(
         self,

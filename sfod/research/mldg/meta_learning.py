@@ -3,17 +3,20 @@
 import torch
 from torch import Tensor
 
+from sfod.losses.needs import Need
 from sfod.modeling.meta_arch.step import Step, Term
 from sfod.registry import LOSSES
-from sfod.research.shared.surgery import only_for, task_loss
+from sfod.research.shared.model_parts import restrict_gradient, task_loss
 
 
 @LOSSES.register("meta_learning")
 class MetaLearning(Term):
-    """MLDG (Li et al., AAAI 2018), to first order: the loss on some domains, plus `beta` times
-    that on the others after a step of `inner_rate` on the first."""
+    """First-order MLDG (Li et al., AAAI 2018). Each step splits the domains into A and B:
 
-    needs = ("domains", "own supervision")
+    loss = L_A(θ) + beta · L_B(θ - inner_rate · ∇L_A(θ))
+    """
+
+    needs = (Need.DOMAINS, Need.OWN_SUPERVISION)
 
     def __init__(self, inner_rate: float = 0.001, beta: float = 1.0) -> None:
         super().__init__()
@@ -28,7 +31,7 @@ class MetaLearning(Term):
         def loss(inner: bool) -> Tensor:
             records = [record for record in step.labeled if (record["domain"] in first) == inner]
             run = learner.run(learner.student, records, learner.views)
-            return only_for(task_loss(run, records), parameters)
+            return restrict_gradient(task_loss(run, records), parameters)
 
         train, before = loss(True), [parameter.data for parameter in parameters]
         gradients = torch.autograd.grad(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from sfod.modeling.layers import Layer
 from sfod.registry import LAYERS
-from sfod.research.shared.surgery import stage, width
+from sfod.research.shared.model_parts import stage, width
 
 
 @LAYERS.register("modular_blocks")

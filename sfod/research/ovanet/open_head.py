@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sfod.data.loader import Input
 from sfod.losses import OpenSet
+from sfod.losses.needs import Need
 from sfod.modeling.layers import Layer, Outputs, Predict
 from sfod.modeling.meta_arch.step import Step
 from sfod.registry import LAYERS
@@ -14,10 +15,13 @@ from sfod.registry import LAYERS
 
 @LAYERS.register("open_head")
 class OpenHead(Layer):
-    """The head of the `open_set` loss, kept in the model. Each output gains `unknown`: whether
-    that head gives the predicted class less than one half. Its weights are not renormalised."""
+    """The one-vs-all head of the `open_set` loss, kept in the model.
 
-    tasks, needs = ("classification",), ("source",)
+    Each output gains `unknown`, which is true if that head gives the predicted class a probability
+    under 0.5. Unlike in the authors' code, the head's weights are not renormalised.
+    """
+
+    tasks, needs = ("classification",), (Need.SOURCE,)
 
     def __init__(self, num_classes: int, feature_dim: int, entropy_weight: float = 0.1) -> None:
         super().__init__()

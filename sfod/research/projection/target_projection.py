@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from sfod.data.loader import Input
 from sfod.losses.distributed import all_cat
+from sfod.losses.needs import Need
 from sfod.modeling.adapters import Passes
 from sfod.modeling.layers import Layer, Outputs, Predict
 from sfod.modeling.meta_arch.step import Step
@@ -23,14 +24,17 @@ def elbow(losses: Tensor) -> Tensor:
 
 @LAYERS.register("target_projection")
 class TargetProjection(Layer):
-    """Features learn a metric in which a class is one direction, and a VAE learns to generate
-    the source's. A test feature is replaced by the generated one nearest to it in angle.
+    """Projects each test feature onto the source's feature manifold before classifying it.
 
-    The classifier trains along with the metric, not after it. The search is short, by Adam from
-    the prior's mean, and stops at the `elbow` rather than the greatest second difference.
+    A pairwise loss trains the features so that those of one class have a high cosine similarity. A
+    VAE is then fitted to the source's features. At test time, a search in its latent space finds
+    the generated feature nearest in cosine distance.
+
+    Unlike in the paper, the classifier trains along with the metric. The search is short, uses Adam
+    from the prior's mean, and stops at the `elbow` rather than the greatest second difference.
     """
 
-    tasks, needs = ("classification",), ("pairs", "labels")
+    tasks, needs = ("classification",), (Need.TWO_IMAGES, Need.LABELS)
 
     def __init__(
         self,
@@ -74,7 +78,7 @@ class TargetProjection(Layer):
                 optimizer.step()
 
     def project(self, features: Tensor) -> Tensor:
-        """The generated stand-ins [N, D] for `features`."""
+        """The projections [N, D] of `features`."""
         point = features.new_zeros(len(features), self.latent, requires_grad=True)
         optimizer, path, losses = torch.optim.Adam([point], 0.05), [], []
         with torch.enable_grad():

@@ -6,23 +6,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sfod.losses.needs import Need
 from sfod.modeling.adapters.batch import Batch
 from sfod.modeling.layers import Layer
 from sfod.modeling.meta_arch.step import Step
 from sfod.registry import LAYERS
-from sfod.research.shared.surgery import small_encoder
+from sfod.research.shared.model_parts import small_encoder
 
 
 @LAYERS.register("domain_prototypes")
 class DomainPrototypes(Layer):
-    """A prototype is the mean embedding of a batch's images from one domain; at test time, of
-    `companions` test images. The embedding learns only to find each image's domain.
+    """Conditions the classifier on a prototype of the image's domain.
+
+    A prototype is the mean embedding of a batch's images from one domain, and at test time of
+    `companions` test images. The embedding is trained only to identify each image's domain.
 
     The paper trains the embedding first and the classifier after. Here they train together, the
-    embedding is a small network, and the MLP is a residual that starts at zero.
+    embedding is a small network, and the MLP is a residual branch that starts at zero.
     """
 
-    tasks, needs = ("classification",), ("domains", "domain pairs", "colour")
+    tasks, needs = ("classification",), (Need.DOMAINS, Need.TWO_IMAGES_PER_DOMAIN, Need.COLOR)
 
     def __init__(
         self, model: Any, batch: Batch, feature_dim: int, width: int = 32, companions: int = 32

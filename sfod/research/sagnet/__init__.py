@@ -1,1 +1,1 @@
-"""SagNet: learn from content under random styles, and unlearn style."""
+"""SagNet: train under randomised styles, against a style classifier."""

@@ -1,4 +1,4 @@
-# SagNet: learn from content under random styles, and unlearn style.
+# SagNet: train under randomised styles, against a style classifier.
 _BASE_: ../../recipes/_with_source.yaml
 TASKS: {detection: {}, classification: {}}
 SFOD:

@@ -7,28 +7,31 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import roi_align
 
+from sfod.losses.needs import Need
 from sfod.modeling.adapters import DetectorPass
 from sfod.modeling.adapters.batch import Batch
 from sfod.modeling.layers import Layer
 from sfod.modeling.meta_arch.step import Step
-from sfod.modeling.norms import NORM_LAYERS
+from sfod.modeling.norms.batch_norm import NORM_LAYERS
 from sfod.registry import LAYERS
+from sfod.research.shared.model_parts import branch, restrict_gradient, stage
 from sfod.research.shared.style import partners, restyle, style_of
-from sfod.research.shared.surgery import branch, only_for, stage
 
 _CROP = 8  # positions a side, of an object's pooled maps
 
 
 @LAYERS.register("sagnet")
 class SagNet(Layer):
-    """The model learns under random styles. A second branch learns the class from style alone,
-    and the early norm layers learn to leave it guessing.
+    """Trains the model under randomised styles, and adversarially against a style branch.
 
-    A detector's second branch sees its objects' pooled maps. Deviations are mixed, as in the
-    paper and unlike in its code. The three losses share one step, without separate clipping.
+    The style branch learns to predict the class from style alone. The early norm layers learn to
+    make its predictions uniform. In a detector, that branch sees the objects' pooled feature maps.
+
+    Standard deviations are mixed, as in the paper; its code mixes variances. The three losses share
+    one optimiser step, without separate gradient clipping.
     """
 
-    tasks, stays, needs = ("detection", "classification"), False, ("pairs", "labels")
+    tasks, stays, needs = ("detection", "classification"), False, (Need.TWO_IMAGES, Need.LABELS)
 
     def __init__(
         self,
@@ -77,8 +80,12 @@ class SagNet(Layer):
             restyle(maps[other].detach(), style[other].detach(), style)
         ).float()
         norms = [m for m in step.learner.student.backbone.modules() if isinstance(m, NORM_LAYERS)]
-        guessing = -self.adversarial_weight * logits.log_softmax(dim=1).mean()
+        adversarial = -self.adversarial_weight * logits.log_softmax(dim=1).mean()
         return {
-            "style": only_for(F.cross_entropy(logits, labels), self.style_branch.parameters()),
-            "adversarial": only_for(guessing, (p for m in norms for p in m.parameters())),
+            "style": restrict_gradient(
+                F.cross_entropy(logits, labels), self.style_branch.parameters()
+            ),
+            "adversarial": restrict_gradient(
+                adversarial, (p for m in norms for p in m.parameters())
+            ),
         }

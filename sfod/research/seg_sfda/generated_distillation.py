@@ -9,19 +9,23 @@ from torch import Tensor, nn
 
 from sfod.errors import SfodError
 from sfod.losses import statistics_distance
+from sfod.losses.needs import Need
 from sfod.modeling.adapters import Pass
 from sfod.modeling.meta_arch.step import Step, Term
-from sfod.modeling.norms import NO_STATISTICS, backbone_layers, observing
+from sfod.modeling.norms.batch_norm import NO_STATISTICS, backbone_layers, observing
 from sfod.registry import LOSSES
-from sfod.research.shared.surgery import only_for
+from sfod.research.shared.model_parts import restrict_gradient
 
 _NOISE = 256
-_POOLED = 8  # positions a side at which attention is taken
+_POOLED = 8  # the height and width of the map that attention is computed on
 
 
 def dual_attention(maps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Of maps [B, C, h, w] with N positions: log-attention among the positions [B, N, N] and
-    among the channels [B, C, C], and the features [B, N, 2C] that attend by each."""
+    """Spatial and channel self-attention on maps [B, C, h, w], with N = h · w.
+
+    Returns the spatial log-attention [B, N, N], the channel log-attention [B, C, C], and the two
+    attended features side by side [B, N, 2C].
+    """
     rows = maps.flatten(2).mT
     spatial, channel = (rows @ rows.mT).log_softmax(dim=2), (rows.mT @ rows).log_softmax(dim=2)
     return spatial, channel, torch.cat([spatial.exp() @ rows, rows @ channel.exp().mT], dim=2)
@@ -35,14 +39,18 @@ def _attention(run: Pass) -> tuple[Tensor, ...]:
 
 @LOSSES.register("generated_distillation")
 class GeneratedDistillation(Term):
-    """A generator makes images with the source's norm statistics and the target's attention, on
-    which the model and its frozen start differ. The model learns to agree with its start on them.
+    """Knowledge distillation from the frozen source model, on generated images.
 
-    Both step at once. Predictions are compared as probabilities, attention is taken on features
-    of unit length, and the statistics' distance is a mean over channels.
+    The generator learns to make images that match the source's batch-norm statistics and the
+    target's attention maps, and on which the two models disagree. The adapted model learns to agree
+    with the source model on them.
+
+    Unlike in the paper, both are updated in one step, predictions are compared as probabilities,
+    attention is computed on L2-normalised features, and the statistics' distance is a mean over
+    channels.
     """
 
-    needs = ("dense", "colour")
+    needs = (Need.DENSE_PREDICTOR, Need.COLOR)
 
     def __init__(
         self,
@@ -80,14 +88,16 @@ class GeneratedDistillation(Term):
             *source, attended = _attention(start)
         sites = start.sites(start.windows, learner.rois)
         rows = student.rows(sites)
-        apart = self.alpha * rows.mean((rows.probs - start.rows(sites).probs).abs().mean(dim=1))
-        apart = apart + self.beta * (_attention(student)[2] - attended).abs().mean()
-        unlike = sum(
+        disagreement = self.alpha * rows.mean(
+            (rows.probs - start.rows(sites).probs).abs().mean(dim=1)
+        )
+        disagreement = disagreement + self.beta * (_attention(student)[2] - attended).abs().mean()
+        attention_gap = sum(
             (own.exp() * (own - target.detach())).sum(dim=2).mean()
             for own, target in zip(source, _attention(real))
         )
-        generating = torch.stack(distances).sum() - apart + self.tau * unlike
+        generating = torch.stack(distances).sum() - disagreement + self.tau * attention_gap
         return {
-            "generator": only_for(generating, self.generator.parameters()),
-            "model": only_for(apart, learner.student.parameters()),
+            "generator": restrict_gradient(generating, self.generator.parameters()),
+            "model": restrict_gradient(disagreement, learner.student.parameters()),
         }

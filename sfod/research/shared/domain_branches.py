@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from sfod.data.loader import Input
 from sfod.errors import SfodError
+from sfod.losses.needs import Need
 from sfod.modeling.adapters.batch import Batch
 from sfod.modeling.fusion import merge_outputs
 from sfod.modeling.layers import Layer, Outputs, Predict
-from sfod.modeling.norms import NO_STATISTICS, backbone_layers
+from sfod.modeling.norms.batch_norm import NO_STATISTICS, backbone_layers
 from sfod.research.shared.domain_norm import DomainNorm
 
 
@@ -60,9 +61,9 @@ class DomainBranches(Layer):
 
 
 class BranchEnsemble(DomainBranches):
-    """A branch for each source. An unseen domain goes through all, and the outputs are merged."""
+    """A branch for each source. A test image goes through all, and the outputs are averaged."""
 
-    needs = ("domains",)
+    needs = (Need.DOMAINS,)
 
     def __init__(self, model: Any, batch: Batch, live: bool, fresh: bool, domains: int) -> None:
         super().__init__(model, batch, live, fresh, max(domains, 1))

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 class DomainNorm(nn.Module):
-    """y = Σ_d q_d · (γ_d · (x - μ_d) / σ_d + β_d), where q [N, M] is each image's share in each
+    """y = Σ_d q_d · (γ_d · (x - μ_d) / σ_d + β_d), where q [N, M] is each image's weight in each
     domain. Every branch starts as a copy of `norm`.
 
     Args:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from sfod.data.views import chance
 from sfod.modeling.adapters.batch import Batch
 from sfod.modeling.layers import Layer
-from sfod.research.shared.surgery import stage
+from sfod.research.shared.model_parts import stage
 
 
 def style_of(batch: Batch, x: Tensor) -> Tensor:
@@ -32,6 +32,8 @@ def partners(count: int, device: torch.device) -> Tensor:
 
 
 class StyleShuffle(Layer):
+    """In training, changes the style of the named stages' outputs with probability `p`."""
+
     stays = False
 
     def __init__(self, model: Any, batch: Batch, after: Sequence[str], p: float) -> None:

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from sfod.errors import SfodError
 from sfod.modeling.adapters.batch import Batch
+from sfod.modeling.backbone.stages import stages
 from sfod.modeling.layers import Layer
-from sfod.modeling.stages import stages
 from sfod.registry import LAYERS
+from sfod.research.shared.model_parts import width
 from sfod.research.shared.style import style_of
-from sfod.research.shared.surgery import width
 
 
 class _Gate(nn.Module):

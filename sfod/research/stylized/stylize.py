@@ -41,8 +41,8 @@ class Stylize(View):
 
     Args:
         styles: a folder of style images, such as paintings. By default, the training images.
-        alpha: the new style's share.
-        steps: that the decoder trains for.
+        alpha: the weight of the new style.
+        steps: how long the decoder trains.
         pretrained: whether the encoder has ImageNet weights, fetched through timm.
     """
 
@@ -89,7 +89,7 @@ class Stylize(View):
     def _decode(self, maps: Tensor) -> Tensor:
         return self.decoder(maps / 4) + 0.45
 
-    def prepare(self, survey: Callable[[], Iterable[Tensor]]) -> None:
+    def prepare(self, sample: Callable[[], Iterable[Tensor]]) -> None:
         if self.pretrained:
             state = fetch_weights("vgg16.tv_in1k")
             self.encoder.load_state_dict(
@@ -99,7 +99,7 @@ class Stylize(View):
         def small(images: Iterable[Tensor]) -> Tensor:
             return torch.stack([resize(x, (_SIDE, _SIDE)) for x in islice(images, _STYLES)])
 
-        content = all_cat(small(survey()))  # every process trains the same decoder
+        content = all_cat(small(sample()))  # every process trains the same decoder
         chosen = self.files[:: max(len(self.files) // _STYLES, 1)]
         styles = small(read_image(f) / 255 for f in chosen).to(content) if chosen else content
         self.pool.copy_(_style(self._encode(styles))[torch.arange(_STYLES) % len(styles)])

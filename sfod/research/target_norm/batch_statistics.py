@@ -10,19 +10,20 @@ from sfod.data.loader import Input
 from sfod.errors import SfodError
 from sfod.modeling.adapters.batch import Batch
 from sfod.modeling.layers import Layer, Outputs, Predict
-from sfod.modeling.norms import NO_STATISTICS, backbone_layers, observing
+from sfod.modeling.norms.batch_norm import NO_STATISTICS, backbone_layers, observing
 from sfod.registry import LAYERS
 
 
 @LAYERS.register("test_statistics")
 class TestStatistics(Layer):
-    """Each test batch is normalised by its own statistics, and nothing is kept.
+    """Normalises each test batch by its own statistics, and keeps no state.
 
-    So a prediction depends on its companions. sfod draws them at random, with a fixed seed. The
-    journal version's bank of earlier images is left out, as in the authors' code.
+    A prediction therefore depends on the other images of its batch, which sfod samples with a fixed
+    seed. As in the authors' code, the journal version's bank of earlier images is left out.
 
     Args:
-        share: the batch's, against the stored statistics.
+        share: the weight of the batch's statistics, against the stored ones.
+        companions: the size of a test batch.
     """
 
     def __init__(

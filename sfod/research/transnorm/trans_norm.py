@@ -5,6 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sfod.losses.needs import Need
 from sfod.modeling.adapters.batch import Batch
 from sfod.registry import LAYERS
 from sfod.research.shared.domain_branches import DomainBranches
@@ -13,14 +14,15 @@ from sfod.research.shared.domain_norm import DomainNorm
 
 @LAYERS.register("transnorm")
 class TransNorm(DomainBranches):
-    """TransNorm (Wang et al., NeurIPS 2019): statistics for the source and for the target, and
+    """TransNorm (Wang et al., NeurIPS 2019): separate statistics for the source and the target, and
     more weight on the channels where the two agree.
 
-    The factor is (1 + α) / 2, half the paper's, so that a trained model starts unchanged; and α
-    comes from the running statistics, since the two domains take separate passes.
+    Each channel is multiplied by (1 + α) / 2, half of the paper's factor, so that a trained model
+    starts unchanged. α comes from the running statistics, since the two domains take separate
+    passes.
     """
 
-    needs = ("labels",)
+    needs = (Need.LABELS,)
 
     def __init__(self, model: Any, batch: Batch, live: bool, fresh: bool) -> None:
         super().__init__(model, batch, live, fresh, 2)

@@ -1,1 +1,1 @@
-"""TTT: keep training the shared stages to tell rotations, on the target."""
+"""TTT: keep training the shared stages to predict rotations, on the target."""

@@ -10,20 +10,20 @@ from torch import Tensor
 from sfod.modeling.layers import Layer
 from sfod.modeling.meta_arch.step import Step
 from sfod.registry import LAYERS
-from sfod.research.shared.surgery import branch, output_of
+from sfod.research.shared.model_parts import branch, output_of
 
 
 @LAYERS.register("rotation_head")
 class RotationHead(Layer):
-    """Tells by how many quarter turns a square crop was turned. The loss needs no label, so it
-    trains the shared stages on the source and then on the target.
+    """Predicts by which multiple of 90° a square crop was rotated.
 
-    The paper's network has group norm; here batch norm keeps its stored statistics on the target.
+    The loss needs no label, so it trains the shared stages on the source and then on the target.
+    The paper's network has group norm; here batch norm uses stored statistics on the target.
 
     Args:
         after: the last shared stage. The head is a copy of the next one.
-        side: the most pixels a side of a crop. Whole street scenes would be too easy.
-        crops: the fewest that a step takes, however few its images.
+        side: the largest side of a crop, in pixels. Whole street scenes would be too easy.
+        crops: the minimum number of crops in a step.
     """
 
     def __init__(self, model: Any, after: str = "res3", side: int = 96, crops: int = 32) -> None:

@@ -1,4 +1,4 @@
-# TTT: keep training the shared stages to tell rotations, on the target.
+# TTT: keep training the shared stages to predict rotations, on the target.
 _BASE_: ../../recipes/_test_time.yaml
 SFOD:
   PREPARATION: ttt_source

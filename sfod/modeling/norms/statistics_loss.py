@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from sfod.errors import SfodError
 from sfod.losses import statistics_distance
 from sfod.modeling.meta_arch.step import Step, Term
-from sfod.modeling.norms import NO_STATISTICS, backbone_layers, observing
+from sfod.modeling.norms.batch_norm import NO_STATISTICS, backbone_layers, observing
 from sfod.registry import LOSSES
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sfod.data.loader import Input
 from sfod.errors import SfodError
 from sfod.modeling.adapters import Pass
-from sfod.modeling.stages import stages, trunk
+from sfod.modeling.backbone.stages import stages, trunk
 
 
 def stage(model: Any, name: str) -> nn.Module:
@@ -27,7 +27,7 @@ class _Reached(Exception):
 
 
 def output_of(model: Any, name: str, images: Tensor) -> Tensor:
-    """A stage's maps for normalised `images`, of which the model's batch has been told."""
+    """A stage's feature maps for normalised `images`. `model.sfod_batch` must describe them."""
 
     def leave(module: nn.Module, inputs: Any, output: Tensor) -> None:
         raise _Reached(output)
@@ -41,7 +41,7 @@ def output_of(model: Any, name: str, images: Tensor) -> Tensor:
 
 
 def width(model: Any, part: nn.Module) -> int:
-    """The channels that a stage or block gives: those of the last convolution up to its end."""
+    """The number of output channels of a stage or block."""
     modules = list(trunk(model).modules())
     so_far = modules[: modules.index(list(part.modules())[-1]) + 1]
     return next((m.out_channels for m in reversed(so_far) if isinstance(m, nn.Conv2d)), 3)
@@ -78,10 +78,10 @@ def small_encoder(outputs: int, channels: int = 32) -> nn.Sequential:
     )
 
 
-def only_for(loss: Tensor, parameters: Any) -> Tensor:
-    """`loss`, with its gradient taken now and given to `parameters` alone.
+def restrict_gradient(loss: Tensor, parameters: Any) -> Tensor:
+    """`loss`, with its gradient computed now and passed to `parameters` alone.
 
-    So networks with opposed aims train in one backward pass, at once rather than in turns.
+    This lets adversaries train in one backward pass instead of in alternating steps.
     """
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     if not (trained and loss.requires_grad):
@@ -92,5 +92,6 @@ def only_for(loss: Tensor, parameters: Any) -> Tensor:
 
 
 def task_loss(run: Pass, records: Sequence[Input]) -> Tensor:
+    """The sum of the model's own losses on labelled inputs."""
     losses = run.supervised([record[run.label_key] for record in records])
     return torch.stack(list(losses.values())).sum()

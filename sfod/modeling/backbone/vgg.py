@@ -1,29 +1,13 @@
-"""VGG-16 with its box head, and the bridge from sfod's backbone registry to detectron2's."""
+"""VGG-16 with its box head."""
 
 from collections.abc import Sequence
 
 import torch.nn.functional as F
-from detectron2.config import CfgNode
-from detectron2.layers import ShapeSpec
-from detectron2.modeling import BACKBONE_REGISTRY, ROI_BOX_HEAD_REGISTRY, Backbone
+from detectron2.modeling import ROI_BOX_HEAD_REGISTRY, Backbone
 from detectron2.modeling.roi_heads import FastRCNNConvFCHead
 from torch import Tensor, nn
 
 from sfod.registry import BACKBONES
-
-
-def _expose(name: str) -> None:
-    """Let `MODEL.BACKBONE.NAME: name` build it, with its arguments from `SFOD.BACKBONES`."""
-
-    def build(cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
-        arguments = cfg.get("SFOD", {}).get("BACKBONES", {}).get(name) or {}
-        return BACKBONES.build(name, arguments, cfg=cfg, input_shape=input_shape)
-
-    build.__name__ = name
-    BACKBONE_REGISTRY.register(build)
-
-
-BACKBONES.listeners.append(_expose)
 
 
 @BACKBONES.register("vgg16")

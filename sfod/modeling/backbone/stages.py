@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from sfod.errors import SfodError
-from sfod.modeling.norms import NORM_LAYERS
+from sfod.modeling.norms.batch_norm import NORM_LAYERS
 
 # detectron2's names, and timm's.
 STAGES = {"stem": "maxpool", "res2": "layer1", "res3": "layer2", "res4": "layer3", "res5": "layer4"}

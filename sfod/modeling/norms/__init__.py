@@ -1,0 +1,1 @@
+"""Batch-norm statistics, and the loss that keeps activations at the source's."""
