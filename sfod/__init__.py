@@ -18,17 +18,19 @@ from sfod.registry import (
     LAYERS,
     LOSSES,
     METHODS,
+    TEACHERS,
     VIEWS,
 )
 
 if find_spec("detectron2"):
     warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")  # from its import
     from sfod import research as research
-    from sfod.api import adapt, build_train_loader, compare, evaluate, predict, train
+    from sfod.api import adapt, build_train_loader, compare, evaluate, predict, suggest, train
     from sfod.config import add_sfod_config
     from sfod.config import training_config as load_config
     from sfod.engine.online import Online
     from sfod.methods import Method
+    from sfod.methods.teachers import Teacher
 else:
 
     def __getattr__(name: str) -> object:
@@ -47,10 +49,12 @@ __all__ = [
     "LAYERS",
     "LOSSES",
     "METHODS",
+    "TEACHERS",
     "VIEWS",
     "Method",
     "Online",
     "SfodError",
+    "Teacher",
     "adapt",
     "add_sfod_config",
     "build_train_loader",
@@ -59,5 +63,6 @@ __all__ = [
     "load_config",
     "losses",
     "predict",
+    "suggest",
     "train",
 ]

@@ -82,3 +82,8 @@ def json_layout(path: Path, keys: Collection[str]) -> str | None:
             if not prefix and event == "map_key" and value in keys:
                 return value
     return None
+
+
+def cache_folder() -> Path:
+    """Where sfod keeps what is slow to compute again. It may be deleted at any time."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sfod")

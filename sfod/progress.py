@@ -1,13 +1,15 @@
-"""The terminal: one console, and progress bars that leave no trace."""
+"""The terminal: one console, tables, and progress bars that leave no trace."""
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from rich import box
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
 from rich.text import Text
 
 from sfod.errors import printable
@@ -53,3 +55,14 @@ def track(items: Iterable[T], description: str, total: int | None = None) -> Ite
         _bars.remove_task(task)
         if console.is_terminal and not _bars.tasks:
             _bars.stop()
+
+
+def show(title: str, rows: Sequence[Sequence[str]]) -> None:
+    """Print a table."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    for index, heading in enumerate(rows[0]):
+        table.add_column(heading, justify="right" if index else "left")
+    for row in rows[1:]:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    console.print(f"\n{title}", style="bold")
+    console.print(table, soft_wrap=False)

@@ -31,6 +31,18 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "NAME_OR_PATH",
         "help": "labelled images to score on; may be repeated",
     },
+    "--teacher": {
+        "action": "append",
+        "metavar": "NAME",
+        "help": "a Hugging Face detector or a JSON file of predictions that votes on the labels, "
+        "or none; by default facebook/detr-resnet-50, which is downloaded",
+    },
+    "--labels": {
+        "action": "append",
+        "metavar": "PATH",
+        "help": "a few labelled target images to train on; may be repeated",
+    },
+    "--count": {"type": int, "metavar": "N", "help": "how many images to suggest"},
     "--output": {"metavar": "DIR", "help": "where results go"},
     "--method": {"default": "default", "metavar": "NAME", "help": "a recipe; see `sfod list`"},
     "--classes": {"type": _names, "metavar": "A,B,...", "help": "the model's classes, in order"},
@@ -69,7 +81,7 @@ _COMMANDS = {
     "adapt": (
         "adapt a trained detector to unlabelled images",
         f"{_MODEL} --images --output",
-        f"--method --classes --dataset --resume {_PROCESSES}",
+        f"--method --teacher --labels --classes --dataset --resume {_PROCESSES}",
     ),
     "evaluate": (
         "score a model on labelled images",
@@ -80,6 +92,11 @@ _COMMANDS = {
         "write and draw a detector's boxes",
         f"{_MODEL} --images --output",
         "--classes --no-draw",
+    ),
+    "suggest": (
+        "pick the images most worth labelling, with boxes to correct",
+        f"{_MODEL} --images --count --output",
+        "--classes --teacher",
     ),
     "train": (
         "run the experiment in a config file",
@@ -109,7 +126,7 @@ def build_parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
         command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
         for option in (*required.split(), *others.split()):
             settings: dict[str, Any] = {"action": _Once} | _OPTIONS[option]
-            if (name, option) == ("adapt", "--images"):
+            if name in ("adapt", "suggest") and option == "--images":
                 settings |= {"action": "append", "help": f"{settings['help']}; may be repeated"}
             if name in ("train", "compare") and option == "--config-file":
                 settings = settings | {"help": "the experiment, such as configs/sfod_foggy.yaml"}

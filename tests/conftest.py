@@ -13,6 +13,7 @@ from support import TINY, flat, run, write_data_root
 
 from sfod.config import assemble
 from sfod.config.assemble import default_device
+from sfod.methods.teachers import huggingface
 
 torch.set_num_threads(1)  # the tests run in parallel, on models too small to share out
 
@@ -36,6 +37,10 @@ def environment(data, tmp_path_factory):
         if torch.cuda.is_available():
             torch.cuda.init()
             patch.setenv("CUDA_VISIBLE_DEVICES", "")  # now only for child processes
+        # No test downloads the default teacher. Those that want one build a small one.
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("hub")))
+        patch.setattr(huggingface, "DEFAULT_MODEL", str(tmp_path_factory.mktemp("no_teacher")))
         patch.setattr(assemble, "default_device", lambda: "cpu")
         patch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
         yield
@@ -67,6 +72,28 @@ def sound(environment, tmp_path_factory):
 @pytest.fixture(scope="session")
 def fog(data):
     return data / "cityscapes" / "leftImg8bit_foggy" / "train"
+
+
+@pytest.fixture(scope="session")
+def detr(tmp_path_factory):
+    """The folder of a small DETR, which finds a "Bus" in the middle quarter of every image."""
+    import transformers
+
+    backbone = transformers.ResNetConfig(
+        embedding_size=4, hidden_sizes=[4] * 4, depths=[1] * 4, out_features=["stage4"]
+    )
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "num_queries": 1}
+    sizes |= {"encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    config = transformers.DetrConfig(
+        backbone_config=backbone, id2label={0: "kite", 1: "Bus"}, **sizes
+    )
+    model = transformers.DetrForObjectDetection(config)
+    model.class_labels_classifier.bias.data[1] = 99
+    for parameter in model.bbox_predictor.layers[-1].parameters():
+        parameter.data.zero_()
+    folder = tmp_path_factory.mktemp("detr")
+    model.save_pretrained(folder)
+    return folder
 
 
 @pytest.fixture

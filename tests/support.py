@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from detectron2.structures import Boxes, Instances
 from PIL import Image
 
 from sfod import LOSSES, SfodError
@@ -83,6 +84,13 @@ def tensors_of(output):
         return {key: torch.as_tensor(value) for key, value in output.items()}
     found = output["instances"]
     return {"boxes": found.pred_boxes.tensor, "scores": found.scores, "classes": found.pred_classes}
+
+
+def detections(*rows):
+    """From (x1, y1, x2, y2, score, class), on an image of 100×100."""
+    table = torch.tensor(rows).float().view(-1, 6)
+    fields = {"scores": table[:, 4], "pred_classes": table[:, 5].long()}
+    return Instances((100, 100), pred_boxes=Boxes(table[:, :4]), **fields)
 
 
 def results_of(folder):

@@ -79,6 +79,7 @@ class Experiment:
     shifts: Sequence[str]
     method: str = "default"
     overrides: dict[str, Any] = field(default_factory=dict)
+    teacher: str | None = "none"
     folded: bool = False
     derive: Callable[[Sequence[str], Path], None] | None = None
 
@@ -98,7 +99,14 @@ class Experiment:
         if self.method != "source":
             settings = model | {"SFOD.TARGET": targets} | self.overrides
             sfod.adapt(
-                config, weights, targets[0], output, self.method, resume=True, overrides=settings
+                config,
+                weights,
+                targets[0],
+                output,
+                self.method,
+                teacher=self.teacher,
+                resume=True,
+                overrides=settings,
             )
             weights = output / "model_final.pth"
         for shift in self.shifts:
@@ -107,12 +115,15 @@ class Experiment:
 
 def experiments(models: Path) -> dict[str, Experiment]:
     """By name: the shift, a slash, and the variant. A last `:N` is a further seed."""
-    found = {"fog+night/default": Experiment(models, ["fog", "night"])}
+    found = {"fog+night/no_teacher": Experiment(models, ["fog", "night"])}
     for shift in SHIFTS:
         on = partial(Experiment, models, [shift])
         variants = {
-            **{name: on(name) for name in ("source", "default", "foundation")},
-            **{f"default:{seed}": on(overrides={"SEED": seed}) for seed in (1, 2)},
+            "source": on("source"),
+            "default": on(teacher=None),
+            "no_teacher": on(),
+            **{f"default:{n}": on(teacher=None, overrides={"SEED": n}) for n in (1, 2)},
+            **{f"no_teacher:{n}": on(overrides={"SEED": n}) for n in (1, 2)},
             **{name: on(overrides=overrides) for name, overrides in ABLATIONS.items()},
             **{name: on(name, short | {"SFOD.GUARD": False}) for name, short in RECIPES.items()},
             "folded": on(folded=True),

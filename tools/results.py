@@ -4,8 +4,7 @@
     tools/results.py [BENCHMARK PATTERN ...]
 
 BENCHMARK is the folder with `data/` and `models/`. Experiments whose names match a pattern, such as
-'fog/*', are run first into output/results, and their figures replace the recorded ones. A figure
-marked † was recorded with the release 0.1.0, and has not been measured since.
+'fog/*', are run first into output/results, and their figures replace the recorded ones.
 """
 
 import argparse
@@ -25,7 +24,7 @@ from sfod.report.results import read_results
 
 RECORD = Path(__file__).with_name("recorded_results.json")
 TABLES = [
-    ["source", "default", "folded", "20_images", "mixed", *ABLATIONS, "foundation"],
+    ["source", "default", "no_teacher", "folded", "20_images", "mixed", *ABLATIONS],
     list(RECIPES),
     [f"da_faster:{kept}" for kept in DA_FASTER],
 ]
@@ -44,15 +43,14 @@ def record(name: str, shifts: list[str]) -> None:
 
 def cell(recorded: dict[str, Any], shift: str, variant: str) -> str:
     """The mean over the recorded seeds; empty if there is none."""
-    name = "fog+night/default" if variant == "mixed" else f"{shift}/{variant}"
+    name = "fog+night/no_teacher" if variant == "mixed" else f"{shift}/{variant}"
     keys = (f"{name}{seed} on {shift}" for seed in ("", ":1", ":2"))
     runs = [recorded[key] for key in keys if key in recorded]
     if not runs:
         return ""
     three = [run["three_classes"] for run in runs]
     seeds = f" ± {spread(three):.1f}, {len(runs)} seeds" if len(runs) > 1 else ""
-    mark = " †" if any("release" in run for run in runs) else ""
-    return f"{mean(three):.1f}{seeds} ({mean(run['seven_classes'] for run in runs):.1f}){mark}"
+    return f"{mean(three):.1f}{seeds} ({mean(run['seven_classes'] for run in runs):.1f})"
 
 
 def tables() -> list[str]:

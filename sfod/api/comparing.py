@@ -14,8 +14,7 @@ from sfod.config.checks import refuse
 from sfod.config.merge import parse_pairs
 from sfod.engine.output_folder import claim, reporting
 from sfod.errors import SfodError
-from sfod.progress import console
-from sfod.report.results import show
+from sfod.progress import console, show
 
 
 @reporting()

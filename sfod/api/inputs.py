@@ -57,7 +57,8 @@ def open_model(
     runtime.start(cfg)
     weights = read_weights(cfg.MODEL.WEIGHTS)
     inherit_pixel_range(cfg, weights)
-    return cfg, weights, class_names(cfg, weights, trained_on, required=bool(cfg.DATASETS.TEST))
+    required = bool(cfg.DATASETS.TEST or cfg.SFOD.LABELLED_TARGET)
+    return cfg, weights, class_names(cfg, weights, trained_on, required)
 
 
 def open_tests(cfg: CfgNode, classes: Sequence[str]) -> dict[str, Labels]:

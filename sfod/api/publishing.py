@@ -5,9 +5,9 @@ from pathlib import Path
 from detectron2.utils import comm
 
 from sfod.engine.run import MODEL_FILE
-from sfod.progress import console
+from sfod.progress import console, show
 from sfod.report.page import REPORT_FILE, RunSummary, write_page
-from sfod.report.results import Results, record, score_table, show
+from sfod.report.results import Results, record, score_table
 
 
 def publish(folder: Path, results: Results, run: RunSummary | None = None) -> Results:

@@ -1,7 +1,7 @@
 """`sfod adapt` and `sfod train`."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from detectron2.config import CfgNode
@@ -9,11 +9,13 @@ from detectron2.config import CfgNode
 from sfod.api.inputs import Overrides, Pathlike, Paths, as_list, open_model, open_tests, pairs
 from sfod.api.publishing import publish
 from sfod.api.scoring import score_weights
+from sfod.api.teacher_option import teacher_settings
 from sfod.checkpoint.class_names import class_names, or_numbers
 from sfod.checkpoint.weights import Weights, inherit_pixel_range, load_model, read_weights
 from sfod.config import training_config
 from sfod.config.checks import check_effective
 from sfod.config.merge import parse_pairs
+from sfod.data.classes import Labels
 from sfod.engine import runtime
 from sfod.engine.inference import Predictor, score
 from sfod.engine.output_folder import claim, logging_to, reporting
@@ -38,6 +40,8 @@ def adapt(
     *,
     classes: Sequence[str] | None = None,
     dataset: Paths | None = None,
+    teacher: Paths | None = None,
+    labels: Paths | None = None,
     resume: bool = False,
     overrides: Overrides = (),
 ) -> Results:
@@ -47,6 +51,10 @@ def adapt(
         config_file: the model's own detectron2 config.
         method: a recipe's name or file.
         dataset: labelled images to score both models on afterwards. They steer nothing.
+        teacher: other detectors that vote on the pseudo-labels: a Hugging Face model's name or
+            folder, a JSON file of predictions, or both; or "none". The default method otherwise
+            downloads facebook/detr-resnet-50.
+        labels: a few labelled target images, which train beside the rest.
         overrides: config keys, as a dict or as `[KEY, VALUE, ...]`.
 
     Returns:
@@ -59,7 +67,10 @@ def adapt(
         OUTPUT_DIR=output,
         SFOD__TARGET=as_list(images),
         DATASETS__TEST=as_list(dataset),
+        DATASETS__TRAIN=as_list(labels),
+        SFOD__LABELLED_TARGET=True if labels else None,
     )
+    settings += teacher_settings(teacher, method, settings)
     cfg, start, names = open_model(config_file, method, settings)
     check_effective(cfg, parse_pairs(settings))
     return _run(cfg, start, names, resume)
@@ -108,6 +119,19 @@ def _run(cfg: CfgNode, start: Weights, names: list[str], resume: bool) -> Result
         return _train_and_score(cfg, start, names, resume)
 
 
+def _warn_of_overlap(training_files: Sequence[str], tests: Mapping[str, Labels]) -> None:
+    """Scores on images whose labels have trained are too high."""
+    trained = {Path(file).name for file in training_files}
+    for name, labels in tests.items():
+        if count := sum(Path(frame.file_name).name in trained for frame in labels.frames):
+            logger.warning(
+                "%d images of %s are named like labelled training images. If they are the same, "
+                "its scores will be too high.",
+                count,
+                name,
+            )
+
+
 def _train_and_score(cfg: CfgNode, start: Weights, names: list[str], resume: bool) -> Results:
     domains = open_domains(cfg, names)
     if domains.deployed.pixel_range:
@@ -116,6 +140,8 @@ def _train_and_score(cfg: CfgNode, start: Weights, names: list[str], resume: boo
     scoring = cfg.clone()
     scoring.SFOD.PIXEL_RANGE = domains.deployed.pixel_range
     tests = open_tests(scoring, names)
+    if cfg.SFOD.LABELLED_TARGET:
+        _warn_of_overlap(domains.loaders[0].files, tests)
     cfg.freeze()
     counts = {"labelled": domains.source, "unlabelled": domains.target}
     data = " and ".join(f"{len(loader)} {kind}" for kind, loader in counts.items() if loader)

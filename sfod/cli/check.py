@@ -25,9 +25,8 @@ from sfod.engine import runtime
 from sfod.engine.output_folder import reporting
 from sfod.errors import SfodError, some
 from sfod.evaluation.detection import MAX_DETECTIONS, Detections
-from sfod.progress import console, track
+from sfod.progress import console, show, track
 from sfod.report.drawing import draw_boxes
-from sfod.report.results import show
 
 _DRAWN = 6
 

@@ -73,6 +73,7 @@ _COMMANDS: dict[str, Callable[..., Any]] = {
     "adapt": api.adapt,
     "evaluate": _evaluate,
     "predict": api.predict,
+    "suggest": api.suggest,
     "train": api.train,
     "compare": api.compare,
     "demo": demo,

@@ -15,6 +15,7 @@ def listing() -> str:
         "Layers": registry.LAYERS,
         "Pseudo-labellers": registry.LABELERS,
         "Discriminators": registry.DISCRIMINATORS,
+        "Teachers": registry.TEACHERS,
         "Method classes": registry.METHODS,
         "Backbones, besides detectron2's": registry.BACKBONES,
         "Models": registry.ADAPTERS,

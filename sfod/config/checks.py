@@ -58,6 +58,7 @@ _REGISTRIES = {
     "IMAGE_DISCRIMINATOR": registry.DISCRIMINATORS,
     "INSTANCE_DISCRIMINATOR": registry.DISCRIMINATORS,
     "METHOD": registry.METHODS,
+    "TEACHERS": registry.TEACHERS,
     "HOOKS": registry.HOOKS,
     "BACKBONES": registry.BACKBONES,
     "DATASETS": registry.DATASETS,
@@ -95,7 +96,8 @@ _INFERENCE_KEYS = """MODEL VERSION SEED OUTPUT_DIR CUDNN_BENCHMARK DATASETS.TEST
     SFOD.DATASETS SFOD.CLASSIFIER"""
 _OFFLINE_KEYS = """SOLVER.MAX_ITER SOLVER.LR_SCHEDULER_NAME SOLVER.STEPS SOLVER.WARMUP_ITERS
     SOLVER.CHECKPOINT_PERIOD SFOD.ACCUMULATE SFOD.TARGET SFOD.KEEP_PERIOD SFOD.GUARD
-    SFOD.SURVEY_IMAGES SFOD.HOOKS DATASETS.TRAIN TEST.EVAL_PERIOD"""
+    SFOD.SURVEY_IMAGES SFOD.HOOKS SFOD.TEACHERS SFOD.LABELLED_TARGET DATASETS.TRAIN
+    TEST.EVAL_PERIOD"""
 
 
 def within(key: str, sections: Sequence[str]) -> bool:
@@ -191,6 +193,13 @@ def check_inference_only(overrides: Sequence[Settings], scores: bool = True) -> 
         refuse(overrides, ["DATASETS", "SFOD.CLASS_MAP"], "this command reads no labels")
 
 
+def check_labelling_only(overrides: Sequence[Settings]) -> None:
+    """For a command that labels images as the default method does, but trains nothing."""
+    refuse(overrides, ["DATASETS", "SFOD.CLASS_MAP"], "this command reads no labels")
+    keys = [*_INFERENCE_KEYS.split(), "SFOD.TARGET", "SFOD.TEACHERS", "SFOD.SURVEY_IMAGES"]
+    allow_only(overrides, [*keys, "SFOD.NORM.BLEND"], "this command trains nothing")
+
+
 def check_online(cfg: CfgNode, overrides: Sequence[Settings]) -> None:
     """For online adaptation, which has no schedule, no guard and no data but its stream."""
     refuse(overrides, _OFFLINE_KEYS.split(), "online adaptation takes one step on each batch")
@@ -245,5 +254,7 @@ def _without_effect(cfg: CfgNode) -> Iterator[tuple[tuple[str, ...], str]]:
         yield ("SFOD.GUARD",), "only source-free runs on a detector are guarded, except `consensus`"
     if not cfg.DATASETS.TRAIN and not cfg.DATASETS.TEST:
         yield ("SFOD.CLASS_MAP",), "this run reads no labels"
+    if not cfg.DATASETS.TRAIN:
+        yield ("SFOD.LABELLED_TARGET",), "DATASETS.TRAIN is empty"
     if cfg.TEST.EVAL_PERIOD and not cfg.DATASETS.TEST:
         yield ("TEST.EVAL_PERIOD",), "there is no labelled data set to score on"

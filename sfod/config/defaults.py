@@ -19,6 +19,8 @@ def add_sfod_config(cfg: CfgNode) -> None:
     sfod.IMPORTS = []
     # Unlabelled target images: data set names or folders. DATASETS.TRAIN is always labelled.
     sfod.TARGET = []
+    # DATASETS.TRAIN holds target images, as with `--labels`. They then calibrate SFOD.TEACHERS too.
+    sfod.LABELLED_TARGET = False
     # The values that become 0 and 255 in images of more than 8 bits: [black, white]. Empty: those
     # that the checkpoint records, or else those measured on the data set.
     sfod.PIXEL_RANGE = []
@@ -41,6 +43,7 @@ def add_sfod_config(cfg: CfgNode) -> None:
     sfod.IMAGE_DISCRIMINATOR = CfgNode(new_allowed=True)  # at most one
     sfod.INSTANCE_DISCRIMINATOR = CfgNode(new_allowed=True)  # at most one
     sfod.METHOD = CfgNode(new_allowed=True)  # at most one
+    sfod.TEACHERS = CfgNode(new_allowed=True)  # other detectors, for the default method's labels
     sfod.HOOKS = CfgNode(new_allowed=True)  # detectron2 hooks, called in order
     sfod.BACKBONES = CfgNode(new_allowed=True)  # arguments for MODEL.BACKBONE.NAME
     sfod.DATASETS = CfgNode(new_allowed=True)  # arguments for data sets named elsewhere

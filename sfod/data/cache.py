@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 import sys
 import zipfile
 from collections.abc import Callable, Iterable
@@ -11,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from sfod.data.dataset import Frame
-from sfod.files import atomic_write
+from sfod.files import atomic_write, cache_folder
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +24,7 @@ def cached(key: str, sources: Iterable[Path], read: Callable[[], list[Frame]]) -
         status = source.stat()
         stamp = (source.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         digest.update(repr(stamp).encode())
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sfod")
+    folder = cache_folder()
     path = folder / f"{digest.hexdigest()[:32]}.npz"
     try:
         return _load(path)

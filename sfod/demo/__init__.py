@@ -10,8 +10,7 @@ from sfod.config.merge import parse_pairs
 from sfod.demo.scenes import write_cityscapes
 from sfod.engine.run import MODEL_FILE
 from sfod.errors import SfodError
-from sfod.progress import console
-from sfod.report.results import show
+from sfod.progress import console, show
 
 CONFIGS = Path(__file__).parent
 _FOG = "foggy_cityscapes_0.02_val"

@@ -19,7 +19,7 @@ from sfod.engine.output_folder import logging_to
 from sfod.engine.trainer import Trainer
 from sfod.errors import SfodError, some
 from sfod.files import write_text
-from sfod.methods import Domains, Guard, build_method
+from sfod.methods import Domains, Guard, Method, build_method
 from sfod.methods.default.statistics import copy_state
 from sfod.modeling import Learner
 from sfod.modeling.build import adapter_for
@@ -40,6 +40,7 @@ class Outcome:
     skipped_images: list[str]
     failed_steps: int
     guard: Guard | None
+    method: Method
 
 
 def check_output(cfg: CfgNode, resume: bool) -> None:
@@ -80,7 +81,7 @@ def fit(
     """
     folder = Path(cfg.OUTPUT_DIR)
     torch.manual_seed(max(cfg.SEED, 0))
-    student = load_model(cfg, start, trained=domains.source is None)
+    student = load_model(cfg, start, trained=domains.source is None or cfg.SFOD.LABELLED_TARGET)
     method, guard = build_method(cfg, domains), None
     guarded = cfg.SFOD.GUARD and method.wants_guard() and adapter_for(cfg).task == "detection"
     source = copy.deepcopy(student) if guarded else None  # before the learner changes it
@@ -139,4 +140,4 @@ def fit(
             logger.warning("Skipped %d unreadable image(s): %s.", len(skipped), some(skipped))
         if trainer.failed_steps:
             logger.warning("Skipped %d step(s) that were not finite.", trainer.failed_steps)
-    return Outcome(weights, learner.eval(), skipped, trainer.failed_steps, guard)
+    return Outcome(weights, learner.eval(), skipped, trainer.failed_steps, guard, method)

@@ -45,6 +45,7 @@ class Method(nn.Module):
 
     cfg: CfgNode
     domains: Domains
+    takes_teachers = False  # whether it obeys SFOD.TEACHERS and SFOD.LABELLED_TARGET
 
     def __init__(self) -> None:
         super().__init__()
@@ -57,10 +58,19 @@ class Method(nn.Module):
     def check(self, model: Learner) -> None:
         """Refuse a run that cannot work, before anything is written."""
         check_requirements(self.cfg, model)
+        if enabled(self.cfg.SFOD.TEACHERS) and not self.takes_teachers:
+            raise SfodError("Only the default method takes --teacher or SFOD.TEACHERS.")
+        if self.cfg.SFOD.LABELLED_TARGET and not self.takes_teachers:
+            raise SfodError("Only the default method takes --labels or SFOD.LABELLED_TARGET.")
 
     def wants_guard(self) -> bool:
         """Whether a detector's run is guarded, unless `SFOD.GUARD` is off: if it is source-free."""
         return not self.cfg.DATASETS.TRAIN
+
+    @property
+    def labelled_target(self) -> Loader | None:
+        """The labelled images, if `SFOD.LABELLED_TARGET` says that they are from the target."""
+        return self.domains.source if self.cfg.SFOD.LABELLED_TARGET else None
 
     @property
     def trains(self) -> bool:

@@ -22,27 +22,35 @@ def matches(first: Instances, second: Instances) -> Tensor:
 
 
 def fuse(opinions: Sequence[Instances], weights: Tensor | None = None) -> Instances:
-    """Several sets of detections on one image as one. Matching boxes are averaged by score, and
-    so are their scores by `weights` [V], where a set that misses the object gives it zero."""
+    """V sets of detections on one image as one, by weighted boxes fusion.
+
+    A box's vote is its score times its set's weight. Matching boxes are averaged by their votes,
+    and the result's score is the sum of each set's best vote, so a set that misses it adds zero.
+
+    Args:
+        weights: [V], or [K, V] for each class, which sum to 1 over the sets. Equal by default.
+    """
     joined = Instances.cat(list(opinions))
-    boxes, scores = joined.pred_boxes.tensor, joined.scores
-    if not len(scores):
+    boxes, classes = joined.pred_boxes.tensor, joined.pred_classes
+    if not len(joined):
         return joined
-    weights = (torch.ones(len(opinions)) / len(opinions) if weights is None else weights).to(scores)
-    kept = batched_nms(boxes, scores, joined.pred_classes, MATCH_IOU)
+    sizes = [len(opinion) for opinion in opinions]
+    sets = torch.arange(len(opinions)).repeat_interleave(torch.tensor(sizes)).to(classes)
+    weights = torch.ones(len(opinions)) / len(opinions) if weights is None else weights
+    weights = weights.to(joined.scores)
+    scores = joined.scores * (weights[sets] if weights.dim() == 1 else weights[classes, sets])
+    kept = batched_nms(boxes, scores, classes, MATCH_IOU)
     members = matches(joined[kept], joined)
     votes = (members & (members.cumsum(dim=0) == 1)) * scores  # each box votes once
-    parts = votes.split([len(opinion) for opinion in opinions], dim=1)
-    best = torch.stack([F.pad(part, (0, 1)).amax(dim=1) for part in parts], dim=1)
+    best = [F.pad(part, (0, 1)).amax(dim=1) for part in votes.split(sizes, dim=1)]
     fused = Instances(
         joined.image_size,
         pred_boxes=Boxes((F.normalize(votes, p=1, dim=1)[..., None] * boxes).sum(dim=1)),
-        scores=(best * weights).sum(dim=1),
-        pred_classes=joined.pred_classes[kept],
+        scores=torch.stack(best, dim=1).sum(dim=1),
+        pred_classes=classes[kept],
     )
-    return fused[
-        fused.scores.argsort(descending=True, stable=True)[: int((fused.scores > 0).sum())]
-    ]
+    fused = fused[fused.scores > 0]
+    return fused[fused.scores.argsort(descending=True, stable=True)]
 
 
 def detect(run: Pass, scale: float = 1.0, mirror: bool = False) -> list[Instances]:

@@ -28,12 +28,14 @@ class RunSummary:
         examples: each image's name, and its pictures by the model that drew them.
         behaviour: figures that need no label.
         candidates: the guard's score for each model that it considered.
+        teachers: the outside teachers' class matching and weights.
     """
 
     facts: dict[str, str]
     examples: list[tuple[str, dict[str, Image.Image]]] = field(default_factory=list)
     behaviour: Rows = field(default_factory=list)
     candidates: Rows = field(default_factory=list)
+    teachers: Rows = field(default_factory=list)
     super_target: Image.Image | None = None
 
 

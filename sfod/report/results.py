@@ -6,15 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
-from rich import box
-from rich.table import Table
-from rich.text import Text
 
 from sfod.data.classes import Labels
-from sfod.errors import SfodError, printable
+from sfod.errors import SfodError
 from sfod.evaluation import SCORERS
 from sfod.files import read_json, write_text
-from sfod.progress import console
 
 RESULTS_FILE = "results.json"
 FORMAT_VERSION = 1
@@ -95,14 +91,3 @@ def comparison(rows: list[tuple[str, list[float]]]) -> Rows:
         for name, values in rows
     ]
     return [header, *body]
-
-
-def show(title: str, rows: Rows) -> None:
-    """Print a table."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
-    for index, heading in enumerate(rows[0]):
-        table.add_column(heading, justify="right" if index else "left")
-    for row in rows[1:]:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    console.print(f"\n{title}", style="bold")
-    console.print(table, soft_wrap=False)

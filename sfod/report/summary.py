@@ -12,7 +12,7 @@ from sfod.data.super_target import SuperTarget
 from sfod.engine.run import Outcome
 from sfod.errors import some
 from sfod.evaluation import Detections
-from sfod.methods import Domains
+from sfod.methods import Consensus, Domains
 from sfod.methods.base import evaluating
 from sfod.methods.guard import describe_candidate
 from sfod.report.drawing import SHOWN_SCORE, draw_output, to_picture
@@ -35,7 +35,7 @@ def summarize(
         {
             "method": cfg.SFOD.RECIPE or "as configured",
             "started from": cfg.MODEL.WEIGHTS or "random weights",
-            "labelled source": ", ".join(cfg.DATASETS.TRAIN) or "none",
+            "labelled images": ", ".join(cfg.DATASETS.TRAIN) or "none",
             "unlabelled target": ", ".join(cfg.SFOD.TARGET) or "none",
             "result": outcome.weights.origin,
             "chosen": outcome.weights.selection,
@@ -49,6 +49,8 @@ def summarize(
             [describe_candidate(step), f"{score:.1f}", "shipped" if step == shipped else ""]
             for step, score in scores.items()
         ]
+    if isinstance(outcome.method, Consensus):
+        summary.teachers = outcome.method.outside.table()
     figures: list[list[dict[str, float]]] = []  # by image, then model
     for batch in domains.deployed.calibration_batches(min(_SAMPLE, cfg.SFOD.SURVEY_IMAGES), 1):
         with evaluating(outcome.learner):

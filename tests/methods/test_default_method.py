@@ -5,10 +5,9 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from detectron2.structures import Boxes, Instances
 from experiments import fold
 from PIL import Image
-from support import TINY, changed, run, trained_of, weights_of, write
+from support import TINY, changed, detections, run, trained_of, weights_of, write
 
 from sfod.checkpoint.weights import load_model, read_weights
 from sfod.config import training_config
@@ -18,7 +17,6 @@ from sfod.engine.alarms import Alarms
 from sfod.methods import Consensus
 from sfod.methods.default.agreement import FlipConsistency, consensus_ap, flip_consistency
 from sfod.methods.default.draws import draw_images
-from sfod.methods.default.foundation import Foundation
 from sfod.methods.default.statistics import (
     Consistencies,
     _restorations,
@@ -31,13 +29,6 @@ from sfod.modeling.adapters import RCNNPass
 from sfod.modeling.detection_losses import scored_targets
 from sfod.modeling.fusion import fuse
 from sfod.modeling.norms.batch_norm import rebase, statistics_layers
-
-
-def detections(*rows):
-    """From (x1, y1, x2, y2, score, class), on an image of 100×100."""
-    table = torch.tensor(rows).float().view(-1, 6)
-    fields = {"scores": table[:, 4], "pred_classes": table[:, 5].long()}
-    return Instances((100, 100), pred_boxes=Boxes(table[:, :4]), **fields)
 
 
 def selection(folder):
@@ -264,34 +255,6 @@ def test_a_folded_detector_can_answer_haze_as_it_answers_dehazed_images(folded):
     candidates = _restorations(model, lambda name: steady, lambda: [RCNNPass(model, [hazy])], 1, [])
     assert [name for name, _, _ in candidates] == ["norms that make up for haze"]
     assert (moments(hazy) - wanted).abs().max() < 0.01
-
-
-def test_a_foundation_detector_votes_on_the_classes_it_knows(adapt, clear, tmp_path):
-    transformers = pytest.importorskip("transformers")
-    backbone = transformers.ResNetConfig(
-        embedding_size=4, hidden_sizes=[4] * 4, depths=[1] * 4, out_features=["stage4"]
-    )
-    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "num_queries": 1}
-    config = transformers.DetrConfig(
-        backbone_config=backbone, id2label={0: "kite", 1: "Bus"}, **sizes
-    )
-    detr = transformers.DetrForObjectDetection(config)
-    detr.class_labels_classifier.bias.data[1] = 99
-    last = detr.bbox_predictor.layers[-1]
-    last.weight.data.zero_(), last.bias.data.zero_()  # it finds a bus in the middle quarter
-    detr.save_pretrained(tmp_path / "detr")
-
-    cfg = training_config(TINY, ["MODEL.DEVICE", "cpu"])
-    outsider = Foundation(str(tmp_path / "detr"), cfg.SFOD.CLASSES, cfg)
-    own = detections([25, 25, 75, 75, 0.5, 3], [0, 0, 9, 9, 0.6, 3], [25, 25, 75, 75, 0.3, 1])
-    with torch.no_grad():
-        joined = outsider.join(torch.zeros(3, 100, 100), own, 1 / 3)
-    assert joined.pred_classes.tolist() == [3, 3, 1]
-    assert joined.scores.tolist() == pytest.approx([0.5 * 2 / 3 + 1 / 3, 0.6 * 2 / 3, 0.3])
-
-    named = ["--method", "foundation", "SFOD.METHOD.guarded.foundation", tmp_path / "detr"]
-    state = torch.load(adapt(*named, images=clear) / "resume.pth")["method"]["_extra_state"]
-    assert all(x[classes == 3].max() >= 0.33 for _, _, x, classes in state["labels"].values())
 
 
 @pytest.mark.parametrize(

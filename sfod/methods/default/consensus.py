@@ -1,6 +1,7 @@
 """The default method: self-training on fixed labels from a teacher that knows more."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from detectron2.structures import Instances
@@ -10,11 +11,12 @@ from sfod.data.loader import Input, Loader, PseudoLabeledLoader
 from sfod.errors import SfodError
 from sfod.methods.base import Method
 from sfod.methods.default.draws import draw_images
-from sfod.methods.default.foundation import Foundation
 from sfod.methods.default.teacher import GAINS, SAMPLE_SIZE, SCALES, SHARES, ConsensusTeacher
+from sfod.methods.teachers import OutsideTeachers
 from sfod.modeling import Learner
 from sfod.modeling.fusion import pack, unpack
-from sfod.registry import METHODS
+from sfod.progress import show
+from sfod.registry import METHODS, enabled
 
 _MAX_EPOCHS = 4  # a longer schedule lowers the learning rate, so that few images teach little
 
@@ -33,8 +35,7 @@ class Consensus(Method):
         sample: how many images with objects the validation sample holds.
         shares: the fractions of `SFOD.NORM.BLEND` to try.
         gains: the contrast factors to try on a model whose statistics are folded away.
-        foundation: a pretrained detector, by its name on the Hugging Face hub or its folder, that
-            also votes on the classes it knows.
+        foundation: the model of the teacher `huggingface`, which then votes beside `SFOD.TEACHERS`.
 
     Attributes:
         flipped: the teacher's detections on each flipped image, by its index in the target.
@@ -42,6 +43,7 @@ class Consensus(Method):
     """
 
     teacher: ConsensusTeacher
+    takes_teachers = True
 
     def __init__(
         self,
@@ -69,6 +71,12 @@ class Consensus(Method):
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self.flipped, self.labels = unpack(state["flipped"]), unpack(state["labels"])
 
+    @property
+    def outside(self) -> OutsideTeachers:
+        """The outside teachers, of which there may be none."""
+        assert self.teacher.outside is not None
+        return self.teacher.outside
+
     def wants_guard(self) -> bool:
         return False
 
@@ -76,15 +84,22 @@ class Consensus(Method):
         super().check(model)
         if model.adapter.task != "detection" or self.domains.target is None:
             raise SfodError("This method labels boxes, so it needs a detector and SFOD.TARGET.")
-        foundation = None
+        named = enabled(self.cfg.SFOD.TEACHERS)
+        if self.foundation and "huggingface" in named:
+            raise SfodError("Name one Hugging Face teacher: by `foundation` or in SFOD.TEACHERS.")
         if self.foundation:
-            foundation = Foundation(self.foundation, self.domains.classes, self.cfg)
-        self.teacher = ConsensusTeacher(model.student, foundation)
+            named["huggingface"] = {"model": self.foundation}
+        count = model.adapter.num_classes(self.cfg)
+        outside = OutsideTeachers(self.cfg, named, self.domains.target, self.domains.classes, count)
+        self.teacher = ConsensusTeacher(model.student, outside)
 
     def prepare(self, model: Learner, source_statistics: Mapping[str, Tensor]) -> None:
         blend = self.cfg.SFOD.NORM.BLEND
         shares = [share * blend for share in self.shares if blend > 0]
+        self.outside.announce()
         self.teacher.calibrate(self, model, self.sample, shares, self.gains, self.scales)
+        if table := self.outside.table():
+            show("How the outside teachers vote", table)
         super().prepare(model, source_statistics)
 
     def adapt_statistics(self, model: Learner) -> None:
@@ -98,13 +113,7 @@ class Consensus(Method):
         def pre_label(batch: list[Input]) -> list[Instances]:
             return self.teacher.detect(model, batch, mirror=True)
 
-        def label(batch: list[Input]) -> list[Instances]:
-            enlarged = self.teacher.detect(model, batch, self.teacher.scale)
-            return [
-                self.teacher.consensus(record, self.flipped[record["index"]], found)
-                for record, found in zip(batch, enlarged)
-            ]
-
+        label = partial(self.teacher.label, model, self.flipped)
         target = self.domains.deployed
         trainable = set(target.groups[0])
         candidates = [index for index in target.order if index in trainable][: self.images_needed]

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import cache, partial
 from typing import Any
@@ -16,9 +16,9 @@ from torch import nn
 from sfod.data.loader import Input
 from sfod.methods.base import Method
 from sfod.methods.default.agreement import consensus_ap, flip_consistency
-from sfod.methods.default.foundation import Foundation
 from sfod.methods.default.statistics import Consistencies, choose_statistics
 from sfod.methods.default.validation_sample import ValidationSample, draw_validation_sample
+from sfod.methods.teachers import OutsideTeachers
 from sfod.modeling import Learner
 from sfod.modeling.fusion import detect, fuse, pack, unpack
 
@@ -28,7 +28,7 @@ SCALES = (1.5, 1.25, 1.1)
 SAMPLE_SIZE = 32
 SHARES = (1 / 3, 1)
 GAINS = (2.0, 4.0)
-_FOUNDATION_WEIGHT = 1 / 3
+_MAX_LABELLED = 200  # images on which outside teachers are calibrated
 
 
 def choose_scale(agreement: Callable[[float], float], scales: Sequence[float]) -> float:
@@ -51,7 +51,7 @@ class ConsensusTeacher(nn.Module):
     on an enlarged one. That is more accurate than its detections on the image itself.
 
     Args:
-        foundation: a pretrained detector whose detections are fused in as well.
+        outside: other detectors, whose detections are fused in as well.
 
     Attributes:
         statistics: a description of the chosen statistics; empty for the detector's own.
@@ -60,10 +60,10 @@ class ConsensusTeacher(nn.Module):
         sample_labels: the consensus on each of them.
     """
 
-    def __init__(self, detector: nn.Module, foundation: Foundation | None = None) -> None:
+    def __init__(self, detector: nn.Module, outside: OutsideTeachers | None = None) -> None:
         super().__init__()
         self.network = copy.deepcopy(detector).requires_grad_(False).eval()
-        self.foundation = foundation
+        self.outside = outside
         self.statistics, self.scale = "", 1.0
         self.sample = ValidationSample()
         self.sample_labels: dict[int, Instances] = {}
@@ -89,11 +89,16 @@ class ConsensusTeacher(nn.Module):
             return [x.to("cpu") for x in detect(model.run(self.network, batch), scale, mirror)]
 
     def consensus(self, record: Input, flipped: Instances, enlarged: Instances) -> Instances:
-        """One image's label, from its detections on the two views."""
+        """One image's label, from its detections on the two views and the outside teachers'."""
         fused = fuse([flipped, enlarged])
-        if self.foundation is None:
-            return fused
-        return self.foundation.join(record["image"], fused, _FOUNDATION_WEIGHT)
+        return fused if self.outside is None else self.outside.join(record, fused)
+
+    def label(
+        self, model: Learner, flipped: Mapping[int, Instances], batch: list[Input]
+    ) -> list[Instances]:
+        """The consensus on a batch, given the detections on each `flipped` image by its index."""
+        enlarged = self.detect(model, batch, self.scale)
+        return [self.consensus(x, flipped[x["index"]], found) for x, found in zip(batch, enlarged)]
 
     def calibrate(
         self,
@@ -141,8 +146,27 @@ class ConsensusTeacher(nn.Module):
         self.scale = choose_scale(
             lambda scale: consensus_ap(view(scale, False), view(1, True), weights), scales
         )
+        if self.outside is not None and self.outside.teachers:
+            own = [fuse(views) for views in zip(view(1, True), view(self.scale, False))]
+            self._calibrate_outside(method, model, records, own)
         labels = {
             record["index"]: self.consensus(record, flipped, enlarged)
             for record, flipped, enlarged in zip(records, view(1, True), view(self.scale, False))
         }
         self.sample_labels = dict(ChainMap(*comm.all_gather(labels)))
+
+    def _calibrate_outside(
+        self, method: Method, model: Learner, sample: list[Input], own: list[Instances]
+    ) -> None:
+        """On the `sample` with the detector's `own` consensus, and on any labelled images."""
+        assert self.outside is not None
+        records, own = list(sample), list(own)
+        if (labelled := method.labelled_target) is not None:
+            for batch in labelled.readable(labelled.order[:_MAX_LABELLED], method.pass_size):
+                views = (
+                    self.detect(model, batch, mirror=True),
+                    self.detect(model, batch, self.scale),
+                )
+                records += batch
+                own += [fuse(both) for both in zip(*views)]
+        self.outside.calibrate(records, own)

@@ -1,0 +1,43 @@
+"""The interface of an outside teacher."""
+
+from collections.abc import Sequence
+
+from detectron2.structures import Boxes, Instances
+from torch import Tensor
+
+from sfod.errors import SfodError
+
+
+class Teacher:
+    """Another detector, with classes of its own. It never trains.
+
+    Attributes:
+        name: what messages call it.
+        classes: the names of its classes.
+        fingerprint: changes whenever its detections could. If it is not empty, the detections are
+            cached under it and the image's pixels.
+    """
+
+    name: str
+    classes: Sequence[str]
+    fingerprint: str = ""
+
+    def detect(self, image: Tensor, file_name: str) -> Instances | None:
+        """The detections on an image [3, H, W] of uint8 RGB, in its pixels.
+
+        They have `pred_boxes`, `scores` from 0 to 1, and `pred_classes` that index `classes`.
+        None means that the teacher has no opinion on this image, not that the image is empty.
+        """
+        raise NotImplementedError
+
+
+class TeacherUnavailable(SfodError):
+    """An optional teacher cannot be had, and the run may go on without it."""
+
+
+def from_table(table: Tensor, size: tuple[int, int]) -> Instances:
+    """Detections from rows [n, 6] of x1, y1, x2, y2, score and class."""
+    table = table.float()
+    return Instances(
+        size, pred_boxes=Boxes(table[:, :4]), scores=table[:, 4], pred_classes=table[:, 5].long()
+    )

@@ -1,0 +1,104 @@
+"""How much an outside teacher's vote counts on each class."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from detectron2.structures import Instances
+from torch import Tensor
+
+from sfod.data.views import CONFIDENT_SCORE
+from sfod.methods.default.agreement import consensus_ap
+from sfod.modeling.fusion import fuse, matches
+
+_SCALE = 0.75
+_MAX_WEIGHT = 0.45  # without labels, a teacher alone cannot make a box confident
+_MIN_WEIGHT = 0.05  # under it a teacher is not worth running
+_PRIOR_BOXES = 3
+_PRIOR_LABELS = 30
+_GRID = [x / 10 for x in range(9)]
+
+
+def recall(found: Sequence[Instances], reference: Sequence[Instances], num_classes: int) -> Tensor:
+    """[K]: the mean score that `found` gives to the confident boxes of `reference`; 0 for a miss.
+
+    A box counts as its squared score. Each class's mean is shrunk towards that over all classes,
+    as if 3 more boxes had that value.
+    """
+    hits, boxes = torch.zeros(num_classes), torch.zeros(num_classes)
+    for detections, truth in zip(found, reference, strict=True):
+        truth = truth[truth.scores >= CONFIDENT_SCORE]
+        scores = F.pad(matches(truth, detections) * detections.scores, (0, 1)).amax(dim=1)
+        hits.index_add_(0, truth.pred_classes, scores * truth.scores.square())
+        boxes.index_add_(0, truth.pred_classes, truth.scores.square())
+    overall = hits.sum() / (boxes.sum() + 1)
+    return (hits + _PRIOR_BOXES * overall) / (boxes + _PRIOR_BOXES)
+
+
+def estimate_weights(
+    own: Sequence[Instances], theirs: Sequence[Instances], known: Sequence[int], num_classes: int
+) -> Tensor:
+    """A teacher's weights [K] without labels; 0 on the classes that are not `known` to it.
+
+    A teacher is credible if it finds the objects that the detector is sure of, and it is useful if
+    the detector misses objects that the teacher is sure of:
+
+        weight = min(0.75 · recall(theirs, own) · (1 - recall(own, theirs)), 0.45)
+    """
+    is_known = torch.isin(torch.arange(num_classes), torch.tensor(known, dtype=torch.long))
+    own = [found[is_known[found.pred_classes]] for found in own]
+    weights = _SCALE * recall(theirs, own, num_classes) * (1 - recall(own, theirs, num_classes))
+    return weights.clamp(max=_MAX_WEIGHT) * (is_known & (weights >= _MIN_WEIGHT))
+
+
+def fit_weights(
+    labelled: Sequence[tuple[Instances, Instances, Instances]], known: Sequence[int], prior: Tensor
+) -> Tensor:
+    """A teacher's weights [K], from labelled images.
+
+    With n true boxes of a class, and w the weight that gives the fused detections the best AP50:
+
+        weight = (n · w + 30 · prior) / (n + 30)
+
+    Args:
+        labelled: for each image the detector's detections, the teacher's, and the true boxes.
+    """
+    truths = [
+        Instances(
+            x.image_size,
+            pred_boxes=x.gt_boxes,
+            scores=torch.ones(len(x)),
+            pred_classes=x.gt_classes,
+        )
+        for _, _, x in labelled
+    ]
+    fused = {
+        weight: [
+            fuse_weighted(own, [theirs], torch.full((1, len(prior)), weight))
+            for own, theirs, _ in labelled
+        ]
+        for weight in _GRID
+    }
+    weights = prior.clone()
+    for label in known:
+        truth = [x[x.pred_classes == label] for x in truths]
+        count, expected = sum(map(len, truth)), float(prior[label])
+        scores = {
+            weight: consensus_ap(
+                [x[x.pred_classes == label] for x in found], truth, [1] * len(truth)
+            )
+            for weight, found in fused.items()
+        }
+        best = max(_GRID, key=lambda weight: (scores[weight], -abs(weight - expected)))
+        weights[label] = (count * best + _PRIOR_LABELS * expected) / (count + _PRIOR_LABELS)
+    return weights
+
+
+def fuse_weighted(own: Instances, theirs: Sequence[Instances], weights: Tensor) -> Instances:
+    """The detector's detections, fused with T teachers' by their `weights` [T, K].
+
+    A teacher's weight w is its fraction of a vote with the detector alone. So with several, each
+    counts w / (1 - w) times as much as the detector.
+    """
+    odds = torch.cat([torch.ones_like(weights[:1]), weights / (1 - weights)])
+    return fuse([own, *theirs], F.normalize(odds, p=1, dim=0).T)
