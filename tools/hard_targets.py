@@ -115,12 +115,15 @@ class Suite:
             sfod.evaluate(self.config, weights, labels, output, classes=self.classes)
         return self.metric(read_results(output)[str(labels)])
 
-    def run(self, name: str) -> tuple[float, float, str]:
+    def run(self, name: str, pretrained_teacher: bool = False) -> tuple[float, float, str]:
         """The source model's score, the shipped model's, and which model that is."""
         case, output = CASES[name], self.folder / name
+        teacher: str | None = "none"
+        if pretrained_teacher:
+            teacher, output = None, self.folder / f"{name}_with_teacher"
         if not (output / MODEL_FILE).exists():
             files = (self.config, self.weights, self.data(case.train) / "images", output)
-            sfod.adapt(*files, case.method, resume=True, overrides=case.overrides)
+            sfod.adapt(*files, case.method, teacher=teacher, resume=True, overrides=case.overrides)
         source, shipped = read_weights(str(self.weights)), read_weights(str(output / MODEL_FILE))
         assert source.state and shipped.state
         before = after = self._score(self.weights, case.val, self.folder / "source")
@@ -147,12 +150,15 @@ def main() -> int:
     parser.add_argument("kind", choices=["generated", "real"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("cases", nargs="*", help=", ".join(CASES))
+    parser.add_argument("--pretrained-teacher", action="store_true", help="as `sfod adapt` has it")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"unknown case {min(unknown)}")
     keep_freed_memory()
     suite = open_suite(arguments.kind, arguments.folder)
-    rows = {name: suite.run(name) for name in arguments.cases or CASES}
+    rows = {
+        name: suite.run(name, arguments.pretrained_teacher) for name in arguments.cases or CASES
+    }
     print("\n| Case | Source | Shipped | Model |\n|---|---|---|---|")
     for name, (before, after, model) in rows.items():
         print(f"| `{name}` | {before:.1f} | {after:.1f} | {model} |")

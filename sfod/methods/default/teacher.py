@@ -47,8 +47,8 @@ def choose_scale(agreement: Callable[[float], float], scales: Sequence[float]) -
 class ConsensusTeacher(nn.Module):
     """A frozen copy of a detector, with the norm statistics that suit the target best.
 
-    Its label for an image, the *consensus*, fuses its detections on the flipped image with those
-    on an enlarged one. That is more accurate than its detections on the image itself.
+    Its label for an image, the *consensus*, fuses its detections on the flipped image with those on
+    an enlarged one. That is more accurate than its detections on the image itself.
 
     Args:
         outside: other detectors, whose detections are fused in as well.
