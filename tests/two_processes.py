@@ -2,9 +2,21 @@
 
 import sys
 from pathlib import Path
+from unittest import mock
 
+from detectron2.engine import DefaultTrainer
 from detectron2.utils import comm
-from support import MODELS, changed, flat, losses_for, settings_for, tasks_of
+from support import (
+    MODELS,
+    changed,
+    detections,
+    flat,
+    losses_for,
+    settings_for,
+    tasks_of,
+    weights_of,
+)
+from torch.nn.parallel import DistributedDataParallel
 
 import sfod
 from sfod.api.inputs import open_model
@@ -54,3 +66,37 @@ losses = {name: {"weight": 0.01} for name in losses_for("detection")}
 check(
     "every_loss", "tent", "detection", "DATASETS.TRAIN", "cityscapes_train", "SFOD.LOSSES", losses
 )
+
+
+@sfod.TEACHERS.register("fixed")
+class Fixed(sfod.Teacher):
+    name, classes = "fixed", ("car",)
+
+    def detect(self, image, file_name):
+        return detections([0, 0, 10, 10, 1, 0]) if comm.get_rank() else None
+
+
+labels = ["DATASETS.TRAIN", "cityscapes_train", "SFOD.LABELLED_TARGET", True]
+check("teacher", "default", "detection", "SFOD.TEACHERS.fixed", {}, *labels)
+
+
+class Trainer(DefaultTrainer):
+    @classmethod
+    def build_train_loader(cls, cfg):
+        return sfod.build_train_loader(cfg)
+
+
+for architecture, sources in {"MeanTeacherRCNN": [], "DAFasterRCNN": ["cityscapes_train"]}.items():
+    settings = {"MODEL.META_ARCHITECTURE": architecture, "DATASETS.TRAIN": sources}
+    settings |= {"MODEL.WEIGHTS": sys.argv[1], "OUTPUT_DIR": f"{sys.argv[2]}/{architecture}"}
+    settings |= {"SFOD.TARGET": ["cityscapes_val"], "MODEL.DEVICE": "cpu", "SOLVER.MAX_ITER": 3}
+    # detectron2 would name a GPU to DistributedDataParallel.
+    with mock.patch("detectron2.engine.defaults.create_ddp_model", DistributedDataParallel):
+        trainer = Trainer(sfod.load_config(MODELS["detection"], flat(settings)))
+    trainer.resume_or_load(resume=False)
+    trainer.train()
+    first, second = comm.all_gather(trainer.model.module.plain_state())
+    assert not changed(first, second), (architecture, changed(first, second))
+    assert "roi_heads.box_head.fc1.weight" in changed(first, weights_of(sys.argv[1]))
+    if comm.is_main_process():
+        print(architecture, "identical")

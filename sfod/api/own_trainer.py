@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Iterator
 from itertools import chain
+from pathlib import Path
 
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
 from sfod.checkpoint.class_names import class_names
-from sfod.checkpoint.weights import Weights
+from sfod.checkpoint.weights import Weights, read_weights
 from sfod.config import with_recipe
 from sfod.data.loader import Input
 from sfod.errors import SfodError
@@ -26,10 +27,22 @@ def build_train_loader(cfg: CfgNode) -> Iterator[list[Input]]:
     """
     cfg = with_recipe(cfg)
     _check(cfg)
+    _check_pixel_range(cfg)
     sources = cfg.DATASETS.TRAIN
     domains = Domains.open(cfg, class_names(cfg, Weights(""), sources, required=bool(sources)))
     streams = (loader.training(cfg.SOLVER.IMS_PER_BATCH) for loader in domains.loaders)
     return (list(chain(*batches)) for batches in zip(*streams))
+
+
+def _check_pixel_range(cfg: CfgNode) -> None:
+    """The model reads images too, and sees only the config, so the range must stand there."""
+    if cfg.SFOD.PIXEL_RANGE or not Path(cfg.MODEL.WEIGHTS).is_file():
+        return
+    if recorded := list(read_weights(cfg.MODEL.WEIGHTS).pixel_range):
+        raise SfodError(
+            f"{cfg.MODEL.WEIGHTS} was trained on images of more than 8 bits. Under your own "
+            f"trainer, set SFOD.PIXEL_RANGE to its {recorded}."
+        )
 
 
 def _check(cfg: CfgNode) -> None:
@@ -49,6 +62,7 @@ def _check(cfg: CfgNode) -> None:
         "SFOD.ACCUMULATE": cfg.SFOD.ACCUMULATE > 1,
         "SFOD.KEEP_PERIOD": cfg.SFOD.KEEP_PERIOD,
         "SFOD.PRECISION": cfg.SFOD.PRECISION == "bfloat16",
+        "SFOD.TEACHERS": enabled(cfg.SFOD.TEACHERS),
         "SFOD.HOOKS": enabled(cfg.SFOD.HOOKS),
     }
     if keys := [key for key, given in own_trainer_only.items() if given]:

@@ -95,7 +95,7 @@ def test_with_the_same_random_numbers_both_trainers_give_the_same_weights(
     settings = [*architecture, "SFOD.TARGET", ["cityscapes_val"], "MODEL.WEIGHTS", str(sound)]
     settings += ["SFOD.OPTIMIZER", "sgd", "SOLVER.MAX_ITER", 4]
     settings += ["SOLVER.LR_SCHEDULER_NAME", "WarmupMultiStepLR", "SOLVER.STEPS", ()]
-    settings += ["SOLVER.WARMUP_FACTOR", 1.0, "SOLVER.WARMUP_ITERS", 2]
+    settings += ["SOLVER.WARMUP_ITERS", 2]
     settings += [
         "SFOD.SURVEY_IMAGES",
         4,
@@ -199,3 +199,11 @@ def test_a_detectron2_hook_runs_and_resumes_under_sfods_trainer(adapt):
     folder = adapt("SFOD.HOOKS.Counter.start", 100, "SOLVER.MAX_ITER", 5, "--resume")
     assert Counter.calls == [("before", 0), ("after", 3), ("before", 3), ("after", 5)]
     assert json.loads((folder / "metrics.json").read_text().splitlines()[-1])["count"] == 105
+
+
+def test_a_recorded_pixel_range_is_not_passed_over(sound, tmp_path):
+    torch.save({"model": weights_of(sound), "pixel_range": [10, 4000]}, tmp_path / "thermal.pth")
+    settings = [*MEAN_TEACHER, *TARGET, "MODEL.WEIGHTS", str(tmp_path / "thermal.pth")]
+    with pytest.raises(sfod.SfodError, match=r"set SFOD.PIXEL_RANGE to its \[10, 4000\]"):
+        sfod.build_train_loader(stock_config(*settings))
+    assert next(sfod.build_train_loader(stock_config(*settings, "SFOD.PIXEL_RANGE", [10, 4000])))

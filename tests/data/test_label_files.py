@@ -13,6 +13,7 @@ from sfod.data import open_dataset
 from sfod.data.catalog import target_files
 from sfod.data.classes import Labels
 from sfod.data.dataset import DictDataset
+from sfod.data.readers.parsing import as_id
 from sfod.data.validation import check_labels
 from sfod.evaluation import Detections, DetectionScorer
 from sfod.methods import Domains
@@ -238,3 +239,13 @@ def test_escape_sequences_in_names_are_shown_as_text(adapt, tmp_path, capsys):
     printed = "".join(capsys.readouterr()) + (folder / "log.txt").read_text()
     assert not {"\x1b", "\x07", "\x9b"} & set(printed)
     assert printed.count(r"car\x1b]0;owned\x07\x9b2J") >= 3 and r"\x1b[2J.png" in printed
+
+
+def test_only_whole_numbers_lose_their_decimal_zero():
+    assert [as_id(x) for x in (1.0, "1.0", 10, "cam1.0", "1.5.0")] == [
+        "1",
+        "1",
+        "10",
+        "cam1.0",
+        "1.5.0",
+    ]

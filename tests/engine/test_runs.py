@@ -299,7 +299,8 @@ def test_every_method_keeps_two_processes_identical(source, tmp_path):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     checked = {line.split()[0] for line in done.stdout.splitlines() if line.endswith("identical")}
-    assert checked == {*sfod.config.recipe_names(), "every_loss"} - {"foundation"}
+    others = {"every_loss", "teacher", "MeanTeacherRCNN", "DAFasterRCNN"}
+    assert checked == {*sfod.config.recipe_names(), *others} - {"foundation"}
 
 
 def test_online_tent_predicts_before_it_steps_and_resets(source, fog):

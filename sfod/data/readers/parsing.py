@@ -47,7 +47,8 @@ def images_by_stem(folders: Iterable[Path]) -> dict[str, list[Path]]:
 
 def as_id(value: Any) -> str:
     """An id as text. Spreadsheets and pandas write the id 1 as 1.0."""
-    return str(value).removesuffix(".0")
+    whole = str(value).removesuffix(".0")
+    return whole if whole.lstrip("-").isdigit() else str(value)
 
 
 def path_endings(name: str) -> list[str]:
