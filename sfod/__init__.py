@@ -25,7 +25,16 @@ from sfod.registry import (
 if find_spec("detectron2"):
     warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")  # from its import
     from sfod import research as research
-    from sfod.api import adapt, build_train_loader, compare, evaluate, predict, suggest, train
+    from sfod.api import (
+        adapt,
+        build_train_loader,
+        compare,
+        evaluate,
+        export,
+        predict,
+        suggest,
+        train,
+    )
     from sfod.config import add_sfod_config
     from sfod.config import training_config as load_config
     from sfod.engine.online import Online
@@ -60,6 +69,7 @@ __all__ = [
     "build_train_loader",
     "compare",
     "evaluate",
+    "export",
     "load_config",
     "losses",
     "predict",

@@ -26,16 +26,20 @@ class Registry(dict[str, Callable[..., Any]]):
         self.listeners: list[Callable[[str], None]] = []  # told each new name
 
     def register(self, name: str | None = None) -> Callable[[T], T]:
-        """Decorator that adds a class or function under `name`, by default its own."""
+        """Decorator that adds a class or function under `name`, by default its own.
+
+        It replaces one from the same module, as when a notebook's cell is run again.
+        """
         if callable(name):
             raise SfodError(f"Register a {self.kind} with `.register()`, parentheses included.")
 
         def add(component: T) -> T:
             key = name or component.__name__
-            if key in self:
+            known = self.get(key)
+            if known is not None and _home(known) != _home(component):
                 raise SfodError(f"A {self.kind} named '{key}' is already registered.")
             self[key] = component
-            for listener in self.listeners:
+            for listener in self.listeners if known is None else ():
                 listener(key)
             return component
 
@@ -63,6 +67,10 @@ class Registry(dict[str, Callable[..., Any]]):
             return partial(component, **values) if bind else component(**values)
         except (TypeError, ValueError) as error:
             raise SfodError(f"The {self.kind} '{name}' with {dict(arguments)}: {error}") from error
+
+
+def _home(component: Callable[..., Any]) -> str | None:
+    return getattr(component, "__module__", None)
 
 
 def enabled(components: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

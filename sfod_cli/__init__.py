@@ -18,10 +18,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not argv or argv[0] not in commands:
         parser.parse_args(argv or ["--help"])
     options = vars(commands[argv[0]].parse_intermixed_args(argv[1:]))
+    if overrides := options.pop("after_images", None):
+        options["overrides"] = [*overrides, *options["overrides"]]
     if argv[0] == "list":
         print((files(__name__) / "list.txt").read_text(encoding="utf-8"), end="")
         return 0
 
     from sfod.cli import execute
 
-    return execute(argv, options)
+    return execute(argv[0], options)

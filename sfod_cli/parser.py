@@ -1,6 +1,8 @@
 """The command line's grammar."""
 
+import re
 from argparse import Action, ArgumentParser, Namespace
+from os.path import exists
 from typing import Any
 
 
@@ -22,10 +24,31 @@ class _Once(Action):
         setattr(namespace, self.dest, value)
 
 
+_CONFIG_KEY = re.compile(r"[A-Z][A-Z_]*(\.[\w.]+)?")
+
+
+class _Paths(Action):
+    """Collects paths up to the first config key, which starts `KEY VALUE` overrides."""
+
+    def __call__(
+        self, parser: ArgumentParser, namespace: Namespace, values: Any, option: str | None = None
+    ) -> None:
+        keys = (i for i, x in enumerate(values) if i and _CONFIG_KEY.fullmatch(x) and not exists(x))
+        end = next(keys, len(values))
+        namespace.images = [*(namespace.images or []), *values[:end]]
+        namespace.after_images = [*getattr(namespace, "after_images", []), *values[end:]]
+
+
 _OPTIONS: dict[str, dict[str, Any]] = {
     "--config-file": {"metavar": "YAML", "help": "the model's own detectron2 config"},
     "--weights": {"metavar": "FILE", "help": "its trained weights, .pth or .pkl"},
-    "--images": {"metavar": "DIR", "help": "a folder of images, searched at any depth"},
+    "--images": {
+        "action": _Paths,
+        "nargs": "+",
+        "metavar": "PATH",
+        "help": "images, videos, or folders of them at any depth; may be repeated",
+    },
+    "--format": {"choices": ["onnx", "torchscript"], "help": "of the exported file"},
     "--dataset": {
         "action": "append",
         "metavar": "NAME_OR_PATH",
@@ -98,6 +121,11 @@ _COMMANDS = {
         f"{_MODEL} --images --count --output",
         "--classes --teacher",
     ),
+    "export": (
+        "write a detector as ONNX or TorchScript, checked against the PyTorch model",
+        f"{_MODEL} --format --output",
+        "--classes",
+    ),
     "train": (
         "run the experiment in a config file",
         "--config-file",
@@ -126,8 +154,6 @@ def build_parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
         command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
         for option in (*required.split(), *others.split()):
             settings: dict[str, Any] = {"action": _Once} | _OPTIONS[option]
-            if name in ("adapt", "suggest") and option == "--images":
-                settings |= {"action": "append", "help": f"{settings['help']}; may be repeated"}
             if name in ("train", "compare") and option == "--config-file":
                 settings = settings | {"help": "the experiment, such as configs/sfod_foggy.yaml"}
             command.add_argument(option, required=option in required.split(), **settings)

@@ -6,7 +6,8 @@ from typing import Any
 
 from detectron2.utils import comm
 
-from sfod.api.inputs import Overrides, Pathlike, pairs
+from sfod.api.inputs import Config, Overrides, Pathlike, pairs
+from sfod.api.processes import in_processes
 from sfod.comparison import table
 from sfod.comparison.rules import Search, check_rules
 from sfod.comparison.runs import Benchmark
@@ -17,9 +18,10 @@ from sfod.errors import SfodError
 from sfod.progress import console, show
 
 
+@in_processes
 @reporting()
 def compare(
-    config_file: Pathlike,
+    config_file: Config,
     methods: Sequence[str],
     output: Pathlike,
     *,

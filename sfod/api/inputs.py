@@ -1,14 +1,15 @@
 """What the commands share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from detectron2.config import CfgNode
+from torch import nn
 
 from sfod.checkpoint.class_names import class_names
-from sfod.checkpoint.weights import Weights, inherit_pixel_range, read_weights
+from sfod.checkpoint.weights import Weights, inherit_pixel_range, read_weights, weights_in_memory
 from sfod.config import adaptation_config
 from sfod.config.merge import convert
 from sfod.data.classes import Labels
@@ -20,6 +21,8 @@ from sfod.report.results import read_results
 
 Pathlike = str | Path
 Paths = Pathlike | Sequence[Pathlike]
+Config: TypeAlias = Pathlike | CfgNode
+Model = Pathlike | nn.Module | Mapping[str, Any] | None  # None: the config's MODEL.WEIGHTS
 Overrides = Sequence[Any] | dict[str, Any]
 
 
@@ -50,12 +53,18 @@ def pairs(overrides: Overrides, classes: Sequence[str] | None = None, **keys: An
 
 
 def open_model(
-    config_file: Pathlike, method: str, overrides: Sequence[Any], for_display: bool = False
+    config_file: Config,
+    method: str,
+    overrides: Sequence[Any],
+    model: Model = None,
+    for_display: bool = False,
 ) -> tuple[CfgNode, Weights, list[str]]:
     """A user's own model: its config under `method`, its weights, and its class names if known."""
+    in_memory = weights_in_memory(model) if isinstance(model, nn.Module | Mapping) else None
+    overrides = pairs(overrides, MODEL__WEIGHTS=in_memory.origin if in_memory else model)
     cfg, trained_on = adaptation_config(config_file, method, overrides, for_display)
     runtime.start(cfg)
-    weights = read_weights(cfg.MODEL.WEIGHTS)
+    weights = in_memory or read_weights(cfg.MODEL.WEIGHTS)
     inherit_pixel_range(cfg, weights)
     required = bool(cfg.DATASETS.TEST or cfg.SFOD.LABELLED_TARGET)
     return cfg, weights, class_names(cfg, weights, trained_on, required)

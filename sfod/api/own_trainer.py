@@ -58,6 +58,8 @@ def _check(cfg: CfgNode) -> None:
     own_trainer_only = {
         "SFOD.METHOD": set(enabled(cfg.SFOD.METHOD)) - {"standard"},
         "SFOD.OPTIMIZER": cfg.SFOD.OPTIMIZER != "sgd",
+        "SFOD.LR_FACTORS": set(cfg.SFOD.LR_FACTORS.values()) != {1},
+        "SFOD.EPOCHS": cfg.SFOD.EPOCHS,
         "SFOD.LOSS_LR": cfg.SFOD.LOSS_LR,
         "SFOD.ACCUMULATE": cfg.SFOD.ACCUMULATE > 1,
         "SFOD.KEEP_PERIOD": cfg.SFOD.KEEP_PERIOD,

@@ -1,14 +1,14 @@
 """`sfod suggest`."""
 
-import json
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from detectron2.structures import Instances
 from torchvision.ops import nms
 
-from sfod.api.inputs import Overrides, Pathlike, Paths, as_list, open_model, pairs
+from sfod.api.inputs import Config, Model, Overrides, Pathlike, Paths, as_list, open_model, pairs
 from sfod.api.teacher_option import teacher_settings
 from sfod.checkpoint.class_names import class_names
 from sfod.checkpoint.weights import load_model
@@ -20,8 +20,7 @@ from sfod.engine.output_folder import claim, logging_to, reporting
 from sfod.engine.run import build_learner
 from sfod.errors import SfodError
 from sfod.evaluation import Detections
-from sfod.evaluation.prediction_files import as_coco
-from sfod.files import write_text
+from sfod.evaluation.prediction_files import write_coco
 from sfod.methods import Consensus, build_method, open_domains
 from sfod.methods.active_learning import suggest_images
 from sfod.progress import console
@@ -32,8 +31,8 @@ _SAME_OBJECT_IOU = 0.7  # of two boxes of different classes
 
 @reporting()
 def suggest(
-    config_file: Pathlike,
-    weights: Pathlike,
+    config_file: Config,
+    weights: Model,
     images: Paths,
     count: int,
     output: Pathlike,
@@ -50,24 +49,24 @@ def suggest(
     Returns:
         `output/labels.json`, a COCO file of the teachers' boxes on them, to be corrected.
     """
-    settings = pairs(
-        overrides, classes, MODEL__WEIGHTS=weights, OUTPUT_DIR=output, SFOD__TARGET=as_list(images)
-    )
+    settings = pairs(overrides, classes, OUTPUT_DIR=output, SFOD__TARGET=as_list(images))
     settings += teacher_settings(teacher, "default", settings)
-    cfg, start, names = open_model(config_file, "default", settings)
+    cfg, start, names = open_model(config_file, "default", settings, weights)
     check_labelling_only(parse_pairs(settings))
     names = names or class_names(cfg, start, [], required=True)
-    domains, folder = open_domains(cfg, names), Path(output)
-    files = domains.deployed.files
-    if not 1 <= count <= len(files):
-        raise SfodError(f"--count must lie between 1 and the number of images, {len(files)}.")
+    folder = Path(output)
     if any(folder.resolve().is_relative_to(Path(name).resolve()) for name in cfg.SFOD.TARGET):
         raise SfodError("The copies would land among the target images. Use another output folder.")
 
-    with claim(folder):
+    with claim(folder), TemporaryDirectory() as scratch:
         for path in (folder / "labels.json", folder / "images"):
             if path.exists():
                 raise SfodError(f"{path} already exists. Use another output folder.")
+        cfg.OUTPUT_DIR = scratch  # for the frames of videos, of which only the chosen are kept
+        domains = open_domains(cfg, names)
+        files = domains.deployed.files
+        if not 1 <= count <= len(files):
+            raise SfodError(f"--count must lie between 1 and the number of images, {len(files)}.")
         learner = build_learner(cfg, load_model(cfg, start))
         method = build_method(cfg, domains)
         assert isinstance(method, Consensus)
@@ -99,11 +98,5 @@ def _write(folder: Path, chosen: Mapping[str, Instances], classes: Sequence[str]
         found = fit_to(found[found.scores >= _PREFILL_SCORE], (height, width), [])
         found = found[nms(found.pred_boxes.tensor, found.scores, _SAME_OBJECT_IOU)]
         boxes.append(Detections.of({"instances": found}))
-    coco = as_coco(entries, boxes, classes)
-    coco["info"] = {"description": "Model-labelled boxes to correct, written by sfod"}
-    coco["licenses"] = []
-    for annotation in coco["annotations"]:
-        del annotation["score"]
-        annotation["segmentation"] = []  # labelling tools expect the key
-    write_text(folder / "labels.json", json.dumps(coco, indent=1))
+    write_coco(folder / "labels.json", entries, boxes, classes, as_labels=True)
     return folder / "labels.json"

@@ -7,7 +7,7 @@ from sfod.api.inputs import Paths, as_list
 from sfod.config.checks import within
 from sfod.config.merge import given_keys, parse_pairs
 from sfod.errors import SfodError
-from sfod.methods.teachers import huggingface
+from sfod.methods.teachers import OWN_TEACHERS, huggingface
 from sfod.registry import TEACHERS
 
 _TEACHER_KEYS = (
@@ -26,7 +26,9 @@ def teacher_settings(teacher: Paths | None, method: str, settings: Sequence[Any]
             it can be had, unless the user's other `settings` name teachers.
     """
     names = as_list(teacher)
-    given = [key for key in given_keys(parse_pairs(settings)) if within(key, _TEACHER_KEYS)]
+    own = [f"SFOD.TEACHERS.{name}" for name in OWN_TEACHERS]
+    keys = given_keys(parse_pairs(settings))
+    given = [key for key in keys if within(key, _TEACHER_KEYS) and not within(key, own)]
     if names is None:
         if method != "default" or given:
             return []

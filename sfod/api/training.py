@@ -5,9 +5,23 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from detectron2.config import CfgNode
+from detectron2.utils import comm
 
-from sfod.api.inputs import Overrides, Pathlike, Paths, as_list, open_model, open_tests, pairs
+from sfod.api.inputs import (
+    Config,
+    Model,
+    Overrides,
+    Pathlike,
+    Paths,
+    as_list,
+    open_model,
+    open_tests,
+    pairs,
+)
+from sfod.api.judging import assess
+from sfod.api.processes import in_processes
 from sfod.api.publishing import publish
+from sfod.api.run_result import RunResult
 from sfod.api.scoring import score_weights
 from sfod.api.teacher_option import teacher_settings
 from sfod.checkpoint.class_names import class_names, or_numbers
@@ -24,16 +38,19 @@ from sfod.errors import SfodError
 from sfod.evaluation import SCORERS
 from sfod.methods import open_domains
 from sfod.progress import console
-from sfod.report.results import Results, entry
+from sfod.report.differences import differences
+from sfod.report.results import Results
 from sfod.report.summary import summarize
+from sfod.solver.schedule import count_steps
 
 logger = logging.getLogger(__name__)
 
 
+@in_processes
 @reporting()
 def adapt(
-    config_file: Pathlike,
-    weights: Pathlike,
+    config_file: Config,
+    weights: Model,
     images: Paths,
     output: Pathlike,
     method: str = "default",
@@ -44,13 +61,15 @@ def adapt(
     labels: Paths | None = None,
     resume: bool = False,
     overrides: Overrides = (),
-) -> Results:
-    """Adapt a trained model to folders of unlabelled images, as `output/model_final.pth`.
+) -> RunResult:
+    """Adapt a trained model to unlabelled images and videos, as `output/model_final.pth`.
 
     Args:
-        config_file: the model's own detectron2 config.
+        config_file: the model's own detectron2 config, as a file or a `CfgNode`.
+        weights: a file, a built model or a state dict; None for the config's `MODEL.WEIGHTS`.
         method: a recipe's name or file.
-        dataset: labelled images to score both models on afterwards. They steer nothing.
+        dataset: labelled images to score both models on afterwards. They steer nothing. The first
+            is from the target and decides the verdict; any others show forgetting.
         teacher: other detectors that vote on the pseudo-labels: a Hugging Face model's name or
             folder, a JSON file of predictions, or both; or "none". The default method otherwise
             downloads facebook/detr-resnet-50.
@@ -58,12 +77,11 @@ def adapt(
         overrides: config keys, as a dict or as `[KEY, VALUE, ...]`.
 
     Returns:
-        The scores by data set, as in results.json; empty without a `dataset`.
+        The scores by `dataset`, with the adapted `model` and the `verdict` as attributes.
     """
     settings = pairs(
         overrides,
         classes,
-        MODEL__WEIGHTS=weights,
         OUTPUT_DIR=output,
         SFOD__TARGET=as_list(images),
         DATASETS__TEST=as_list(dataset),
@@ -71,14 +89,15 @@ def adapt(
         SFOD__LABELLED_TARGET=True if labels else None,
     )
     settings += teacher_settings(teacher, method, settings)
-    cfg, start, names = open_model(config_file, method, settings)
+    cfg, start, names = open_model(config_file, method, settings, weights)
     check_effective(cfg, parse_pairs(settings))
     return _run(cfg, start, names, resume)
 
 
+@in_processes
 @reporting()
 def train(
-    config_file: Pathlike,
+    config_file: Config,
     *,
     classes: Sequence[str] | None = None,
     resume: bool = False,
@@ -113,7 +132,7 @@ def train(
     return score_weights(cfg, weights, names)
 
 
-def _run(cfg: CfgNode, start: Weights, names: list[str], resume: bool) -> Results:
+def _run(cfg: CfgNode, start: Weights, names: list[str], resume: bool) -> RunResult:
     with claim(Path(cfg.OUTPUT_DIR)):
         check_output(cfg, resume)
         return _train_and_score(cfg, start, names, resume)
@@ -132,7 +151,7 @@ def _warn_of_overlap(training_files: Sequence[str], tests: Mapping[str, Labels])
             )
 
 
-def _train_and_score(cfg: CfgNode, start: Weights, names: list[str], resume: bool) -> Results:
+def _train_and_score(cfg: CfgNode, start: Weights, names: list[str], resume: bool) -> RunResult:
     domains = open_domains(cfg, names)
     if domains.deployed.pixel_range:
         logger.info("Mapping the values %s to 0 and 255.", domains.deployed.pixel_range)
@@ -146,8 +165,8 @@ def _train_and_score(cfg: CfgNode, start: Weights, names: list[str], resume: boo
     counts = {"labelled": domains.source, "unlabelled": domains.target}
     data = " and ".join(f"{len(loader)} {kind}" for kind, loader in counts.items() if loader)
     console.print(
-        f"Method {cfg.SFOD.RECIPE or 'as configured'}: {cfg.SOLVER.MAX_ITER} steps on {data} "
-        f"images, on {cfg.MODEL.DEVICE}."
+        f"Method {cfg.SFOD.RECIPE or 'as configured'}: {count_steps(cfg, len(domains.deployed))} "
+        f"steps on {data} images, on {cfg.MODEL.DEVICE}."
     )
 
     def score_curve(model: Predictor) -> dict[str, float]:
@@ -165,15 +184,13 @@ def _train_and_score(cfg: CfgNode, start: Weights, names: list[str], resume: boo
     models = {"adapted": load_model(cfg, outcome.weights)}
     if start.trained:
         models = {"source": load_model(cfg, start)} | models
-    results = {}
-    with logging_to(Path(cfg.OUTPUT_DIR)):
-        for name, labels in tests.items():
-            figures = score(scoring, models["adapted"], labels, "Scoring the result")
-            results[name] = entry(
-                cfg, labels, figures, outcome.weights.origin, outcome.weights.selection
-            )
-            if "source" in models:
-                figures = score(scoring, models["source"], labels, "Scoring the source model")
-                results[name]["source"] = figures | {"model": start.origin}
-        summary = summarize(cfg, outcome, domains, models, or_numbers(cfg, names))
-        return publish(Path(cfg.OUTPUT_DIR), results, summary)
+    classes, folder = or_numbers(cfg, names), Path(cfg.OUTPUT_DIR)
+    with logging_to(folder):
+        assessment = assess(scoring, outcome, start, models, tests, classes)
+        summary = summarize(cfg, outcome, models, classes)
+        if assessment.verdict and assessment.predictions and comm.is_main_process():
+            summary.verdict = assessment.verdict
+            summary.differences = differences(scoring, assessment.predictions, classes)
+            summary.evidence = next(iter(assessment.evidence), None)
+        results = publish(folder, assessment.results, summary)
+    return RunResult(results, cfg, folder.absolute() / MODEL_FILE, assessment.verdict)

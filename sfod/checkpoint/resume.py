@@ -24,6 +24,7 @@ _CHECKED_FILES = 500  # whose whole content must be unchanged
 # These may change between the parts of a run.
 _FREE = (
     "SOLVER.MAX_ITER",
+    "SFOD.EPOCHS",
     "SOLVER.CHECKPOINT_PERIOD",
     "MODEL.DEVICE",
     "MODEL.WEIGHTS",  # what it holds is compared instead
@@ -32,6 +33,7 @@ _FREE = (
     "DATASETS.TRAIN",  # likewise
     "SFOD.TARGET",  # likewise
     "TEST.EVAL_PERIOD",
+    "SFOD.OPERATING_THRESHOLD",
     "SFOD.ACCUMULATE",
     "OUTPUT_DIR",
 )

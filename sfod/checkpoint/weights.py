@@ -1,7 +1,7 @@
 """A plain model's weights: from other tools' checkpoints and sfod's, and back to a file."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from detectron2.checkpoint.c2_model_loading import align_and_update_state_dicts
 from detectron2.config import CfgNode
 from detectron2.utils.file_io import PathManager
-from torch import Tensor
+from torch import Tensor, nn
 
 from sfod.checkpoint.pretrained import SCHEME, load_imagenet
 from sfod.checkpoint.serialization import FORMAT_VERSION, NO_CODE, read_file, save_file
@@ -21,6 +21,8 @@ from sfod.modeling.build import build_plain, load_strictly
 from sfod.modeling.layers import attach
 from sfod.registry import enabled
 
+IN_MEMORY = "a model in memory"
+
 
 @dataclass
 class Weights:
@@ -29,6 +31,7 @@ class Weights:
     Attributes:
         layers: the arguments of the `SFOD.LAYERS` that the model carries, by name.
         pixel_range: the values that became 0 and 255, if its images had more than 8 bits.
+        lineage: one entry for each of sfod's runs that led to these weights, oldest first.
         backbone_only: detectron2's ImageNet files, whose keys are matched by their endings.
     """
 
@@ -41,6 +44,7 @@ class Weights:
     layers: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     backbone_only: bool = False
     pixel_range: Sequence[float] = ()
+    lineage: Sequence[Mapping[str, Any]] = ()
 
     @property
     def trained(self) -> bool:
@@ -69,6 +73,21 @@ def read_weights(origin: str) -> Weights:
         raise SfodError(f"{path} holds a {type(content).__name__}, not named weights.")
     if content.get("format_version", 0) > FORMAT_VERSION:
         raise SfodError(f"{path} was written by a newer sfod. Upgrade sfod to read it.")
+    return _from_content(origin, path, content)
+
+
+def weights_in_memory(model: nn.Module | Mapping[str, Any]) -> Weights:
+    """A copy of the weights of a built model or a state dict."""
+    if isinstance(model, Mapping):
+        weights = _from_content(IN_MEMORY, Path(IN_MEMORY), dict(model))
+    else:  # a run's `model` remembers what its file held besides the weights
+        recorded = getattr(model, "sfod_weights", Weights(IN_MEMORY))
+        weights = replace(recorded, origin=IN_MEMORY, state=_unwrap(dict(model.state_dict())))
+    state = weights.state or {}
+    return replace(weights, state={k: v.detach().to("cpu", copy=True) for k, v in state.items()})
+
+
+def _from_content(origin: str, path: Path, content: dict[str, Any]) -> Weights:
     parts = [content[key] for key in ("ema", "model", "state_dict", "blobs") if key in content]
     arrays = next(filter(None, map(_arrays, [*parts, content])), None)
     if arrays is None:
@@ -87,6 +106,7 @@ def read_weights(origin: str) -> Weights:
         content.get("layers", {}),
         path.suffix == ".pkl" and content.get("matching_heuristics", "model" not in content),
         content.get("pixel_range", ()),
+        content.get("lineage", ()),
     )
 
 
@@ -173,5 +193,6 @@ def export(cfg: CfgNode, weights: Weights) -> None:
             "selection": weights.selection,
             "layers": dict(weights.layers),
             "pixel_range": list(weights.pixel_range),
+            "lineage": list(weights.lineage),
         },
     )

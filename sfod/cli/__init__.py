@@ -4,7 +4,6 @@ import errno
 import os
 import sys
 import threading
-from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -22,18 +21,21 @@ def _report_thread_error(failure: threading.ExceptHookArgs) -> None:
         threading.__excepthook__(failure)
 
 
-def execute(argv: Sequence[str], options: dict[str, Any]) -> int:
+def execute(command: str, options: dict[str, Any]) -> int:
     """Run a parsed command, and return its exit status."""
     if not find_spec("detectron2"):
         print(NO_DETECTRON2, file=sys.stderr)
         return 1
 
-    from sfod.cli.commands import run
+    from sfod.cli.commands import COMMANDS
+    from sfod.engine.runtime import keep_freed_memory
     from sfod.engine.trainer import Interrupted
 
     threading.excepthook = _report_thread_error
+    keep_freed_memory()
     try:
-        return run(argv, options)
+        COMMANDS[command](**options)
+        return 0
     except (Interrupted, KeyboardInterrupt) as stop:
         console.print(str(stop) or "Stopped.")
         return 130

@@ -13,6 +13,7 @@ from sfod.losses.distributed import all_cat
 from sfod.methods import Domains, Method
 from sfod.methods.default.teacher import ConsensusTeacher
 from sfod.methods.guard import score_detector
+from sfod.methods.teachers import OwnViews
 from sfod.modeling import Learner
 from sfod.modeling.build import adapter_for
 
@@ -33,10 +34,10 @@ def label_free_scores(cfg: CfgNode, paths: Sequence[str]) -> list[float]:
         return [_mutual_information(model, batches) for model in models]
     method, first = Method(), load_model(cfg, read_weights(paths[0]))
     method.cfg, method.domains = cfg, Domains(None, target)
-    teacher = ConsensusTeacher(first)
+    teacher = ConsensusTeacher(first, OwnViews())
     teacher.calibrate(method, Learner(cfg, first), shares=())
     weights, labels = teacher.sample.images, teacher.sample_labels
-    return [score_detector(model, target, labels, weights, method.pass_size) for model in models]
+    return [score_detector(model, target, labels, weights, method.pass_size)[0] for model in models]
 
 
 def _mutual_information(model: Any, batches: Sequence[list[dict[str, Any]]]) -> float:

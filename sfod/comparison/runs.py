@@ -25,6 +25,7 @@ from sfod.methods import open_domains
 from sfod.methods.domains import open_labels
 from sfod.progress import console
 from sfod.registry import enabled
+from sfod.solver.schedule import count_steps
 
 UNADAPTED = "source"
 
@@ -45,7 +46,11 @@ class Benchmark:
     """
 
     def __init__(
-        self, config_file: str | Path, overrides: Sequence[Any], folder: Path, checkpoints: int
+        self,
+        config_file: str | Path | CfgNode,
+        overrides: Sequence[Any],
+        folder: Path,
+        checkpoints: int,
     ) -> None:
         self.config_file, self.overrides = config_file, overrides
         self.folder, self.checkpoints = folder, checkpoints
@@ -85,13 +90,12 @@ class Benchmark:
             start = self.run(cfg.SFOD.PREPARATION or UNADAPTED, seed, 0, sources)
         cfg.MODEL.WEIGHTS = start.models[-1]
         cfg.SFOD.PIXEL_RANGE = self.cfg.SFOD.PIXEL_RANGE
-        cfg.SFOD.KEEP_PERIOD = -(-cfg.SOLVER.MAX_ITER // self.checkpoints)
         if trial:
             cfg.SOLVER.BASE_LR *= 10 ** float(
                 np.random.default_rng([seed, trial]).uniform(-0.5, 0.5)
             )
         # The settings name the folder, so that no run is ever taken for one with others.
-        name = f"seed{seed}-{_digest(cfg.dump(), self._stamp(cfg.MODEL.WEIGHTS))}"
+        name = f"seed{seed}-{_digest(cfg.dump(), self.checkpoints, self._stamp(cfg.MODEL.WEIGHTS))}"
         folder = self.folder / "runs" / Path(method).stem / name
         cfg.OUTPUT_DIR = str(folder)
         seconds = self._remembered(folder / "seconds.json", lambda: self._train(cfg))
@@ -103,6 +107,7 @@ class Benchmark:
         started = time.perf_counter()
         check_output(cfg, resume=True)
         domains = open_domains(cfg, self.classes)
+        cfg.SFOD.KEEP_PERIOD = -(-count_steps(cfg, len(domains.deployed)) // self.checkpoints)
         fit(cfg, read_weights(cfg.MODEL.WEIGHTS), self.classes, domains, resume=True)
         return time.perf_counter() - started
 
@@ -138,5 +143,5 @@ class Benchmark:
         return value
 
 
-def _digest(*parts: str) -> str:
+def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]

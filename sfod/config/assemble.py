@@ -18,6 +18,7 @@ from sfod.config.merge import given_keys, lookup, merge, parse_pairs
 from sfod.config.rescale import rescale
 from sfod.config.yaml_files import (
     Settings,
+    read_config,
     read_recipe,
     read_with_bases,
     recipe_files,
@@ -41,11 +42,12 @@ _MODEL_KEYS = (
     "SFOD.DATASETS",
     "SFOD.CLASSIFIER",
     "SFOD.PIXEL_RANGE",
+    "SFOD.OPERATING_THRESHOLD",
 )
 
 
 def training_config(
-    path: str | Path,
+    path: str | Path | CfgNode,
     overrides: Sequence[Any] = (),
     trained: bool = False,
     defaults: Sequence[Any] = (),
@@ -57,13 +59,16 @@ def training_config(
         defaults: `KEY VALUE` pairs that lie beneath all of those.
     """
     typed = parse_pairs(overrides)
-    cfg = _assemble(parse_pairs(defaults), read_with_bases(Path(path)), typed, trained)
+    cfg = _assemble(parse_pairs(defaults), read_config(path), typed, trained)
     _keep_low_scores(cfg, typed, keep_lower=True)
     return cfg
 
 
 def adaptation_config(
-    path: str | Path, method: str, overrides: Sequence[Any] = (), for_display: bool = False
+    path: str | Path | CfgNode,
+    method: str,
+    overrides: Sequence[Any] = (),
+    for_display: bool = False,
 ) -> tuple[CfgNode, list[str]]:
     """The model and input of a user's own config, then the recipe `method`, then the overrides.
 
@@ -73,7 +78,7 @@ def adaptation_config(
     Args:
         for_display: keep the file's score threshold, which otherwise must not hide any detection.
     """
-    stack, source = read_with_bases(Path(path)), _defaults()
+    stack, source = read_config(path), _defaults()
     for settings in stack:
         checks.check_foreign_keys(settings, source, _MODEL_KEYS)
         if (names := lookup(settings, "DATASETS.TRAIN")) is not None:
@@ -88,6 +93,11 @@ def adaptation_config(
     model.append({"MODEL": {"DEVICE": default_device()}})
     typed = parse_pairs(["SFOD.RECIPE", method, *overrides])
     cfg = _assemble(model, [], typed, trained=True)
+    if "SFOD.OPERATING_THRESHOLD" not in given_keys([*stack, *typed]):
+        raised = [
+            x for key in checks.SCORE_THRESHOLDS if (x := lookup(cfg, key)) > checks.MIN_SCORE
+        ]
+        cfg.SFOD.OPERATING_THRESHOLD = max(raised, default=cfg.SFOD.OPERATING_THRESHOLD)
     if not for_display:
         _keep_low_scores(cfg, typed, keep_lower=False)
     return cfg, list(source.DATASETS.TRAIN)

@@ -27,6 +27,9 @@ _RANGES = {
     "SOLVER.WARMUP_FACTOR": (0, 1),
     "SOLVER.CHECKPOINT_PERIOD": (1, None),
     "TEST.EVAL_PERIOD": (0, None),
+    "SFOD.EPOCHS": (0, None),
+    "SFOD.OPERATING_THRESHOLD": (MIN_SCORE, 1),
+    **{f"SFOD.LR_FACTORS.{x}": (0, None) for x in ("stem", "res2", "res3", "res4", "res5")},
     "SFOD.EMA": (0, 1),
     "SFOD.EMA_PERIOD": (1, None),
     "SFOD.NORM.BLEND": (0, 1),
@@ -87,6 +90,7 @@ _ADVICE = {
 TRAINING_KEYS = (
     *(f"SOLVER.{key}" for key in _SOLVER_KEYS.split() if key not in ("MAX_ITER", "IMS_PER_BATCH")),
     *(f"SFOD.{key}" for key in ("EMA", "VIEWS", "LABELER", "OPTIMIZER", "SCOPE", "FROZEN")),
+    *("SFOD.EPOCHS", "SFOD.LR_FACTORS"),
 )
 
 # All that a command reads if it only runs a model.
@@ -95,7 +99,7 @@ _INFERENCE_KEYS = """MODEL VERSION SEED OUTPUT_DIR CUDNN_BENCHMARK DATASETS.TEST
     SFOD.CLASSES SFOD.CLASS_MAP SFOD.IMPORTS SFOD.PIXEL_RANGE SFOD.LAYERS SFOD.BACKBONES
     SFOD.DATASETS SFOD.CLASSIFIER"""
 _OFFLINE_KEYS = """SOLVER.MAX_ITER SOLVER.LR_SCHEDULER_NAME SOLVER.STEPS SOLVER.WARMUP_ITERS
-    SOLVER.CHECKPOINT_PERIOD SFOD.ACCUMULATE SFOD.TARGET SFOD.KEEP_PERIOD SFOD.GUARD
+    SOLVER.CHECKPOINT_PERIOD SFOD.ACCUMULATE SFOD.TARGET SFOD.KEEP_PERIOD SFOD.GUARD SFOD.EPOCHS
     SFOD.SURVEY_IMAGES SFOD.HOOKS SFOD.TEACHERS SFOD.LABELLED_TARGET DATASETS.TRAIN
     TEST.EVAL_PERIOD"""
 
@@ -197,7 +201,10 @@ def check_labelling_only(overrides: Sequence[Settings]) -> None:
     """For a command that labels images as the default method does, but trains nothing."""
     refuse(overrides, ["DATASETS", "SFOD.CLASS_MAP"], "this command reads no labels")
     keys = [*_INFERENCE_KEYS.split(), "SFOD.TARGET", "SFOD.TEACHERS", "SFOD.SURVEY_IMAGES"]
-    allow_only(overrides, [*keys, "SFOD.NORM.BLEND"], "this command trains nothing")
+    allow_only(
+        overrides, [*keys, "SFOD.NORM.BLEND", "SFOD.PRECISION"], "this command trains nothing"
+    )
+    refuse(overrides, ["SFOD.TEACHERS.ema"], "this command trains nothing")
 
 
 def check_online(cfg: CfgNode, overrides: Sequence[Settings]) -> None:
@@ -244,7 +251,7 @@ def _without_effect(cfg: CfgNode) -> Iterator[tuple[tuple[str, ...], str]]:
         keys = tuple(f"SOLVER.CLIP_GRADIENTS.{x}" for x in ("CLIP_TYPE", "CLIP_VALUE", "NORM_TYPE"))
         yield keys, "SOLVER.CLIP_GRADIENTS.ENABLED is False"
     if not 0 < sfod.EMA < 1:
-        yield ("SFOD.EMA_PERIOD",), f"SFOD.EMA is {sfod.EMA:g}"
+        yield ("SFOD.EMA_PERIOD", "SFOD.TEACHERS.ema"), f"SFOD.EMA is {sfod.EMA:g}"
     if sfod.NORM.BLEND > 0 and not sfod.TARGET:
         yield ("SFOD.NORM.BLEND",), "SFOD.TARGET is empty"
     methods = enabled(sfod.METHOD)

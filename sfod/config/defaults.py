@@ -27,6 +27,9 @@ def add_sfod_config(cfg: CfgNode) -> None:
     # A source-free run on a detector ships its best model by a label-free score, which may be the
     # source model. False ships the last.
     sfod.GUARD = True
+    # The score from which the source model's boxes are used today. The verdict's thresholds match
+    # it. By default it is the model's SCORE_THRESH_TEST, if that is above 0.05.
+    sfod.OPERATING_THRESHOLD = 0.5
     # What the method trains on, if it is not source-free: "source" alone, or "both".
     sfod.DATA = ""
     # The recipe that must have trained the source model, for a method that relies on one.
@@ -53,6 +56,8 @@ def add_sfod_config(cfg: CfgNode) -> None:
     sfod.SCOPE = "all"
     # What never trains: stages (stem, res2 to res5), or prefixes of parameter names.
     sfod.FROZEN = []
+    # A factor on the learning rate of each of the backbone's stages.
+    sfod.LR_FACTORS = CfgNode(dict.fromkeys(["stem", "res2", "res3", "res4", "res5"], 1.0))
     # Teacher <- EMA * teacher + (1 - EMA) * student, every EMA_PERIOD steps. The teacher is what
     # is exported. 0: no separate teacher. 1: a fixed teacher, and the student is exported.
     sfod.EMA = 0.0
@@ -77,12 +82,16 @@ def add_sfod_config(cfg: CfgNode) -> None:
     # Above 0, LAYERS and the losses' own layers, such as discriminators, get their own Adam, with
     # this learning rate.
     sfod.LOSS_LR = 0.0
+    # Above 0, a run on few images takes fewer steps than SOLVER.MAX_ITER: this many passes over
+    # them, but at least 400 images in all. A MAX_ITER that is given after it switches it off.
+    sfod.EPOCHS = 0.0
     # For a run n times as long as the recipe's: BASE_LR / √n and EMA^(1/n), unless they are given.
     # It then sees more images, but moves no further from its starting weights.
     sfod.STRETCH = False
     # Each step's SOLVER.IMS_PER_BATCH images go through in this many parts, to save memory.
     sfod.ACCUMULATE = 1
-    # Of training: "float32", "bfloat16", or "auto" for bfloat16 where the hardware has it.
+    # Of training and labelling: "float32", "bfloat16", or "auto" for bfloat16 where the hardware
+    # has it.
     sfod.PRECISION = "auto"
     # Above 0, the model is also exported every this many steps, as model_<step>.pth.
     sfod.KEEP_PERIOD = 0

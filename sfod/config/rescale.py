@@ -30,6 +30,7 @@ def rescale(cfg: CfgNode, groups: list[list[Settings]]) -> None:
     }
     written_for: dict[str, tuple[int, int]] = {}
     batch = shown = 0
+    follows_images = False
     for group in groups:
         given = {
             k: v for k in rules for settings in group if (v := lookup(settings, k)) is not None
@@ -38,7 +39,12 @@ def rescale(cfg: CfgNode, groups: list[list[Settings]]) -> None:
             batch = int(lookup(settings, "SOLVER.IMS_PER_BATCH") or batch)
         if "SOLVER.MAX_ITER" in given:
             shown = int(given["SOLVER.MAX_ITER"]) * batch
+            follows_images = False
+        if any(lookup(settings, "SFOD.EPOCHS") is not None for settings in group):
+            follows_images = True
         written_for.update(dict.fromkeys(given, (batch, shown)))
+    if not follows_images:  # a number of steps that is given last is obeyed
+        cfg.SFOD.EPOCHS = 0.0
     for key, (size, length) in written_for.items():
         stretch = max(shown / length, 1) if cfg.SFOD.STRETCH and length else 1
         before = lookup(cfg, key)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from detectron2.config import CfgNode
 
 from sfod.errors import SfodError, nearest
 
@@ -93,6 +94,13 @@ def read_with_bases(path: Path, parents: tuple[Path, ...] = ()) -> list[Settings
         if len(stack) > _MAX_FILES:
             raise SfodError(f"{path} builds on more than {_MAX_FILES} files through _BASE_.")
     return [*stack, settings]
+
+
+def read_config(config: str | Path | CfgNode) -> list[Settings]:
+    """A config file after those that it builds on, or a config in memory as if it were a file."""
+    if isinstance(config, CfgNode):
+        return [parse_yaml(config.dump(), "the config")]
+    return read_with_bases(Path(config))
 
 
 @cache

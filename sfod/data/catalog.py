@@ -14,6 +14,7 @@ from detectron2.structures import BoxMode
 
 from sfod.data.classes import Labels
 from sfod.data.dataset import OBJECT, Dataset, DictDataset, download_advice, require
+from sfod.data.footage import list_footage
 from sfod.data.images import image_size, list_files
 from sfod.data.readers.bdd import BDD100K, Scalabel
 from sfod.data.readers.cityscapes import FOG_LEVELS, Cityscapes, CityscapesSegmentation
@@ -83,19 +84,18 @@ def find_path(name: str) -> Path:
 
 
 def target_files(name: str, arguments: Mapping[str, Any] | None = None) -> list[str]:
-    """The images of a data set or folder. No label of a folder is opened."""
+    """The images and videos of a data set, file or folder. No label of a folder is opened."""
     if share := _SHARE.fullmatch(name):
         files = [file for file in target_files(share[1], arguments) if _within(share, file)]
         if not files:
             raise SfodError(f"No image falls into {name}.")
         return files
-    if name in DATASETS or name in DatasetCatalog or find_path(name).is_file():
-        return open_dataset(name, arguments=arguments, split="unlabelled").files()
-    return (
-        MaskFolders(path).files()
-        if _has_masks(path := find_path(name))
-        else ImageFolder(path).files()
-    )
+    if name in DATASETS or name in DatasetCatalog:
+        return open_dataset(name, arguments=arguments).files()
+    path = find_path(name)
+    if path.suffix.lower() in (".yaml", ".yml", ".txt", ".json") and path.is_file():
+        return _open_file(path, "unlabelled").files()
+    return [str(file) for file in list_footage(path / "images" if _has_masks(path) else path)]
 
 
 def _has_masks(path: Path) -> bool:

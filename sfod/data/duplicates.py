@@ -4,6 +4,8 @@ Two frames of a fixed camera are near-duplicates only if no object has come or g
 compared cell by cell and not as a whole.
 """
 
+from collections import deque
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,10 +27,14 @@ class Gallery:
 
     Each cell of either thumbnail must lie, within a tolerance, between the lowest and the highest
     of the 3×3 cells around it in the other. That allows for a camera that shakes.
+
+    Args:
+        capacity: beyond it, the oldest thumbnail is forgotten.
     """
 
-    def __init__(self) -> None:
-        self._entries: list[Tensor] = []  # each [3, C, 36, 64]: cells, lower and upper bounds
+    def __init__(self, capacity: int | None = None) -> None:
+        # Each is [3, C, 36, 64]: the cells, and their lower and upper bounds.
+        self._entries: deque[Tensor] = deque(maxlen=capacity)
 
     @staticmethod
     def _with_bounds(cells: Tensor) -> Tensor:

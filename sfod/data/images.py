@@ -28,16 +28,18 @@ class UnreadableImage(SfodError):
     """A file that is missing, corrupt or too large."""
 
 
-def list_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    """Files at any depth with one of the suffixes, sorted, without hidden ones. Follows links."""
+def list_files(folder: Path, suffixes: Collection[str] | None = None) -> list[Path]:
+    """Files at any depth, perhaps only those with one of the `suffixes`, sorted and without hidden
+    ones. Follows links."""
     found: list[Path] = []
     seen = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)
         folders[:] = sorted(f for f in folders if real not in seen and not _hidden(f))
         if real not in seen:
-            wanted = (n for n in names if os.path.splitext(n)[1].lower() in suffixes)
-            found += (Path(parent, name) for name in wanted if not _hidden(name))
+            if suffixes is not None:
+                names = [n for n in names if os.path.splitext(n)[1].lower() in suffixes]
+            found += (Path(parent, name) for name in names if not _hidden(name))
         seen.add(real)
     return sorted(found, key=str)
 

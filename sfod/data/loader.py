@@ -5,12 +5,14 @@ Decoding releases the GIL, so the workers are threads and share one copy of the 
 """
 
 import logging
+import os
 from collections import ChainMap, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from itertools import accumulate, count, islice, pairwise
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -18,12 +20,22 @@ import torch.nn.functional as F
 from detectron2.config import CfgNode
 from detectron2.structures import Boxes, Instances
 from detectron2.utils import comm
+from torch import Tensor
 
 from sfod.data.catalog import target_files
 from sfod.data.classes import Labels
 from sfod.data.dataset import OBJECT
-from sfod.data.images import UnreadableImage, pixel_range_of, read_image, resize, to_model_channels
-from sfod.errors import SfodError
+from sfod.data.footage import sample_frames
+from sfod.data.images import (
+    UnreadableImage,
+    image_size,
+    pixel_range_of,
+    read_image,
+    resize,
+    to_model_channels,
+)
+from sfod.data.video import is_video
+from sfod.errors import SfodError, some
 from sfod.progress import track
 
 logger = logging.getLogger(__name__)
@@ -44,6 +56,7 @@ class Loader:
     Attributes:
         skipped: unreadable files that training has passed over.
         groups: indices into `files`. Each training batch takes equally many from each group.
+        stretches: for each file that is a frame of a video, the stretch of footage that it is from.
         rank, world: this process's place among those that share the images.
         pixel_range: the values that become 0 and 255 in images of more than 8 bits.
     """
@@ -64,6 +77,7 @@ class Loader:
         self.workers = max(cfg.DATALOADER.NUM_WORKERS, 1)
         self.skipped: set[str] = set()
         self.groups: list[Sequence[int]] = [range(len(files))]
+        self.stretches: Mapping[str, str] = {}
         self.rank, self.world = comm.get_rank(), comm.get_world_size()
         self._parts = cfg.SFOD.ACCUMULATE
 
@@ -72,7 +86,13 @@ class Loader:
 
     def load(self, index: int, random: np.random.Generator | None = None) -> Input:
         """One input: as at test time, or with `random` at a training size and perhaps flipped."""
-        image = read_image(self.files[index], self.pixel_range)
+        record, flips = self.as_input(read_image(self.files[index], self.pixel_range), random)
+        return self._label(record | {"file_name": self.files[index], "index": index}, flips)
+
+    def as_input(
+        self, image: Tensor, random: np.random.Generator | None = None
+    ) -> tuple[Input, list[int]]:
+        """An RGB image [3, H, W] as `load` gives it, and the axes along which it was flipped."""
         height, width = image.shape[1:]
         short, longest, flips = self.input.MIN_SIZE_TEST, self.input.MAX_SIZE_TEST, []
         if random is not None:
@@ -84,14 +104,8 @@ class Loader:
         scale = min(short / min(height, width), longest / max(height, width)) if short else 1
         image = resize(image, (max(int(height * scale + 0.5), 1), max(int(width * scale + 0.5), 1)))
         image = to_model_channels(image, self.image_format)
-        record = {
-            "file_name": self.files[index],
-            "index": index,
-            "height": height,
-            "width": width,
-            "image": image.flip(flips) if flips else image,
-        }
-        return self._label(record, flips)
+        image = image.flip(flips) if flips else image
+        return {"height": height, "width": width, "image": image}, flips
 
     def _label(self, record: Input, flips: list[int]) -> Input:
         return record
@@ -135,7 +149,7 @@ class Loader:
             return self._load_or_next(index, (*self.seed, epoch, offset, 1 + which), group)
 
         positions = count(start * batch_size + self.rank, self.world)
-        return _batched(self._ahead(load, positions, batch_size), batch_size // self.world)
+        return batched(self._ahead(load, positions, batch_size), batch_size // self.world)
 
     @property
     def order(self) -> list[int]:
@@ -145,12 +159,12 @@ class Loader:
     def calibration_batches(self, images: int, batch_size: int) -> Iterator[list[Input]]:
         """This process's share of the first `images` in `order`, at test size; at least one."""
         share = self.order[self.rank : images : self.world] or self.order[:1]
-        return _batched(self._ahead(self._load_or_next, share, batch_size), batch_size)
+        return batched(self._ahead(self._load_or_next, share, batch_size), batch_size)
 
     def readable(self, indices: Sequence[int], batch_size: int) -> Iterator[list[Input]]:
         """This process's share of the images, at test size, without those that cannot be read."""
         records = self._ahead(self._load_or_skip, indices[self.rank :: self.world], batch_size)
-        return _batched(filter(None, records), batch_size)
+        return batched(filter(None, records), batch_size)
 
     def map(
         self,
@@ -174,7 +188,7 @@ class Loader:
     def at_random(self, indices: Sequence[int], batch_size: int) -> Iterator[list[Input]]:
         """The images at test size, in a fixed random order. An unreadable image is an error."""
         order = [indices[i] for i in _shuffled(len(indices), (0,))]
-        return _batched(self._ahead(self.load, order, batch_size), batch_size)
+        return batched(self._ahead(self.load, order, batch_size), batch_size)
 
     def in_order(self, indices: Iterable[int], batch_size: int) -> Iterator[list[Input]]:
         """The images at test size, batched only while their sizes match, so none is padded more
@@ -203,9 +217,18 @@ class Loader:
 
 
 def open_target(cfg: CfgNode) -> Loader:
-    """The images of `SFOD.TARGET`."""
-    names = cfg.SFOD.TARGET
-    return Loader(cfg, [file for name in names for file in target_files(name, cfg.SFOD.DATASETS)])
+    """The images of `SFOD.TARGET`. Frames of its videos are written to `OUTPUT_DIR/frames`."""
+    frames = Path(cfg.OUTPUT_DIR, "frames").absolute()
+    named = (file for name in cfg.SFOD.TARGET for file in target_files(name, cfg.SFOD.DATASETS))
+    # The output folder may lie among the images, and a resumed run must not take up its own frames.
+    files = [file for file in named if not file.startswith(f"{frames}{os.sep}")]
+    videos = [Path(file) for file in files if is_video(file)]
+    stretches = sample_frames(videos, frames) if videos else {}
+    target = Loader(cfg, [*(file for file in files if not is_video(file)), *stretches])
+    if not len(target):
+        raise SfodError(f"No image can be read from {some(cfg.SFOD.TARGET)}.")
+    target.stretches = stretches
+    return target
 
 
 class LabeledLoader(Loader):
@@ -239,20 +262,37 @@ class LabeledLoader(Loader):
         instances = Instances(size, gt_boxes=boxes, gt_classes=torch.from_numpy(classes))
         return record | {"instances": instances[boxes.nonempty()]}
 
+    def as_detections(self, index: int) -> Instances:
+        """An image's true boxes as detections of score 1, in the file's pixels."""
+        domain, frame = self.frames[index]
+        corners, classes, kinds = self.datasets[domain].boxes(frame)
+        return Instances(
+            image_size(frame.file_name),
+            pred_boxes=Boxes(torch.tensor(corners, dtype=torch.float32)),
+            scores=torch.ones(len(classes)),
+            pred_classes=torch.from_numpy(np.where(kinds == OBJECT, classes, -1)).long(),
+        )
+
+
+class Draw(NamedTuple):
+    """One showing of an image to the student: its file, its boxes, and whether those are true."""
+
+    file: str
+    detections: Instances
+    true_labels: bool = False
+
 
 class PseudoLabeledLoader(Loader):
-    """The `draws` from a target's images, each with its `labels` as `detections`."""
+    """The `draws` from a target's images, each with its `detections` and `true_labels`."""
 
-    def __init__(
-        self, target: Loader, labels: Mapping[int, Instances], draws: Sequence[int]
-    ) -> None:
-        files = [target.files[index] for index in draws]
-        super().__init__(target.cfg, files, pixel_range=target.pixel_range)
-        self.skipped, self.labels = target.skipped, [labels[index] for index in draws]
+    def __init__(self, target: Loader, draws: Sequence[Draw]) -> None:
+        super().__init__(target.cfg, [draw.file for draw in draws], pixel_range=target.pixel_range)
+        self.skipped, self.draws = target.skipped, draws
 
     def _label(self, record: Input, flips: list[int]) -> Input:
-        size = tuple(record["image"].shape[1:])
-        return record | {"detections": fit_to(self.labels[record["index"]], size, flips)}
+        draw, size = self.draws[record["index"]], tuple(record["image"].shape[1:])
+        detections = fit_to(draw.detections, size, flips)
+        return record | {"detections": detections, "true_labels": draw.true_labels}
 
 
 def _moved(boxes: Boxes, old: Sequence[int], new: Any, flips: Sequence[int]) -> Boxes:
@@ -277,7 +317,8 @@ def _shuffled(length: int, seed: tuple[int, ...]) -> list[int]:
     return np.random.default_rng(seed).permutation(length).tolist()
 
 
-def _batched(records: Iterable[T], size: int) -> Iterator[list[T]]:
+def batched(records: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Lists of `size` records; the last may be shorter."""
     batch = []
     for record in records:
         batch.append(record)

@@ -4,3 +4,4 @@ DATASETS: {TEST: [foggy_cityscapes_0.02_val]}
 SFOD:
   RECIPE: default
   TARGET: [foggy_cityscapes_0.02_train]
+SOLVER: {MAX_ITER: 100}

@@ -10,7 +10,7 @@ from detectron2.config import CfgNode
 from detectron2.utils.events import EventStorage
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from sfod.checkpoint.weights import load_model, read_weights
+from sfod.checkpoint.weights import Weights, load_model, read_weights
 from sfod.config import adaptation_config
 from sfod.config.checks import MIN_SCORE, check_online
 from sfod.config.merge import parse_pairs
@@ -27,9 +27,10 @@ class Online:
 
     Args:
         reset_every: go back to the source model after this many batches; 0 for never.
+        weights: by default those of `MODEL.WEIGHTS`.
     """
 
-    def __init__(self, cfg: CfgNode, reset_every: int = 0) -> None:
+    def __init__(self, cfg: CfgNode, reset_every: int = 0, weights: Weights | None = None) -> None:
         cfg = cfg.clone()
         cfg.merge_from_list(["SOLVER.LR_SCHEDULER_NAME", "WarmupMultiStepLR", "SOLVER.STEPS", ()])
         cfg.merge_from_list(
@@ -41,7 +42,7 @@ class Online:
         cfg.defrost()
         head.SCORE_THRESH_TEST = min(self._threshold, MIN_SCORE)
         self.batch_size, self.reset_every = cfg.SOLVER.IMS_PER_BATCH, reset_every
-        self.model = Learner(cfg, load_model(cfg, read_weights(cfg.MODEL.WEIGHTS))).to(
+        self.model = Learner(cfg, load_model(cfg, weights or read_weights(cfg.MODEL.WEIGHTS))).to(
             cfg.MODEL.DEVICE
         )
         losses = self.model.objective.losses.values()

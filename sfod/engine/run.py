@@ -15,6 +15,7 @@ from detectron2.utils import comm
 
 from sfod.checkpoint.resume import RESUME_FILE, describe, read_state
 from sfod.checkpoint.weights import Weights, export, load_model
+from sfod.deployment.stock_config import write_stock_config
 from sfod.engine.output_folder import logging_to
 from sfod.engine.trainer import Trainer
 from sfod.errors import SfodError, some
@@ -24,6 +25,8 @@ from sfod.methods.default.statistics import copy_state
 from sfod.modeling import Learner
 from sfod.modeling.build import adapter_for
 from sfod.registry import ADAPTERS
+from sfod.solver.schedule import count_steps
+from sfod.verdict import VERDICT_FILE
 
 logger = logging.getLogger(__name__)
 
@@ -79,6 +82,8 @@ def fit(
     Args:
         evaluate: scores a plain model every `TEST.EVAL_PERIOD` steps. The figures are only logged.
     """
+    cfg = cfg.clone()
+    cfg.merge_from_list(["SOLVER.MAX_ITER", count_steps(cfg, len(domains.deployed))])
     folder = Path(cfg.OUTPUT_DIR)
     torch.manual_seed(max(cfg.SEED, 0))
     student = load_model(cfg, start, trained=domains.source is None or cfg.SFOD.LABELLED_TARGET)
@@ -93,6 +98,13 @@ def fit(
         guard = Guard(source, learner, method)
 
     def current(name: str, selection: str) -> Weights:
+        this_run = {
+            "started_from": start.origin,
+            "method": cfg.SFOD.RECIPE,
+            "labelled": list(cfg.DATASETS.TRAIN),
+            "target": list(cfg.SFOD.TARGET),
+            "selection": selection,
+        }
         return Weights(
             str(folder / name),
             learner.plain_state(),
@@ -101,6 +113,7 @@ def fit(
             selection=selection,
             layers=learner.plain_layers(),
             pixel_range=domains.deployed.pixel_range,
+            lineage=[*start.lineage, this_run],
         )
 
     def write(weights: Weights) -> None:
@@ -122,6 +135,8 @@ def fit(
         logger.info("From %s, at step %d.", start.origin or "random weights", trainer.step)
         for name in cfg.SFOD.IMPORTS:
             logger.info("Imported %s, as SFOD.IMPORTS asks.", name)
+        if comm.is_main_process():  # it would be taken for the verdict on the new result
+            (folder / VERDICT_FILE).unlink(missing_ok=True)
         if not resuming:
             trainer.begin(start.source_statistics)
         if comm.is_main_process():  # after the first save: a config alone is another tool's
@@ -135,6 +150,8 @@ def fit(
             state = {key: value.contiguous() for key, value in copy_state(source).items()}
             weights = replace(weights, state=state, layers=start.layers)
         write(weights)
+        if comm.is_main_process() and learner.adapter.task == "detection":
+            write_stock_config(cfg, weights)
         skipped = sorted({file for files in comm.all_gather(domains.skipped) for file in files})
         if skipped:
             logger.warning("Skipped %d unreadable image(s): %s.", len(skipped), some(skipped))

@@ -1,4 +1,4 @@
-"""The process around a run: devices, other processes, precision and memory."""
+"""The process around a run: devices, other processes and memory."""
 
 import ctypes
 import logging
@@ -61,19 +61,3 @@ def keep_freed_memory() -> None:
         m_trim_threshold, m_mmap_threshold = -1, -3
         for option in (m_trim_threshold, m_mmap_threshold):
             ctypes.CDLL(None).mallopt(option, 2**30)
-
-
-def uses_bfloat16(cfg: CfgNode) -> bool:
-    """Whether training does."""
-    if cfg.SFOD.PRECISION != "auto":
-        return cfg.SFOD.PRECISION == "bfloat16"
-    if cfg.MODEL.DEVICE.startswith("cuda"):
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return cfg.MODEL.DEVICE == "cpu" and torch.cpu._is_avx512_bf16_supported()
-
-
-def autocast(cfg: CfgNode) -> torch.autocast:
-    """The training precision."""
-    kind = torch.device(cfg.MODEL.DEVICE).type
-    # A cast cached by a pass without gradient would cut the graph of a later one.
-    return torch.autocast(kind, torch.bfloat16, enabled=uses_bfloat16(cfg), cache_enabled=False)

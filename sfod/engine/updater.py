@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from sfod.data.loader import Input
-from sfod.engine.runtime import autocast
 from sfod.errors import SfodError
 from sfod.losses.distributed import all_mean
 from sfod.methods import Method
@@ -85,6 +84,7 @@ class Updater:
         torch.manual_seed(hash((cfg.SEED, step, comm.get_rank())) % 2**32)
         model.progress = step / max(cfg.SOLVER.MAX_ITER, step + 1)
         self.method.before_step(model, step)
+        self.method.relabel(model, batches)
         for group, rate in zip(self._groups, self.rates):
             group["lr"] = (
                 rate * self.damping * lr_multiplier(cfg.SOLVER, step) * self.method.rate(step)
@@ -112,7 +112,7 @@ class Updater:
         for part in range(parts):
             waits = part < parts - 1 and self.network is not self.model
             with self.network.no_sync() if waits else nullcontext():
-                with autocast(self.cfg):
+                with self.model.autocast():
                     losses = self.network([x for batch in batches for x in batch[part::parts]])
                 total = torch.stack([loss.float() for loss in losses.values()]).sum() / parts
                 if not total.requires_grad:

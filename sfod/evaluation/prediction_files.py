@@ -1,5 +1,6 @@
 """Detections in files: written as COCO JSON, read from that or from Scalabel JSON."""
 
+import json
 import logging
 from array import array
 from collections import defaultdict
@@ -16,7 +17,7 @@ from sfod.data.readers.bdd import entry_boxes, entry_file, stream_frames
 from sfod.data.readers.parsing import as_id, path_endings, reading
 from sfod.errors import SfodError, some
 from sfod.evaluation.detection import Detections, to_xywh
-from sfod.files import json_layout, stream_json
+from sfod.files import atomic_write, json_layout, stream_json
 
 logger = logging.getLogger(__name__)
 
@@ -26,28 +27,43 @@ _FORMATS = "COCO or Scalabel JSON with scores"
 _Entry = tuple[int, Sequence[float], str, float]
 
 
-def as_coco(
-    images: Sequence[dict[str, Any]], found: Sequence[Detections], classes: Sequence[str]
-) -> dict[str, Any]:
-    """A COCO file whose annotations have scores. Every id counts from 1."""
-    boxes = [
+def write_coco(
+    path: Path,
+    images: Sequence[dict[str, Any]],
+    found: Sequence[Detections],
+    classes: Sequence[str],
+    as_labels: bool = False,
+) -> None:
+    """Write a COCO file whose ids count from 1. It is streamed, as a video has millions of boxes.
+
+    Args:
+        as_labels: leave out the scores, for a labelling tool to open.
+    """
+    description = "Model-labelled boxes to correct" if as_labels else "Model predictions"
+    head = {
+        "info": {"description": f"{description}, written by sfod"},
+        "licenses": [],
+        "categories": [{"id": number, "name": name} for number, name in enumerate(classes, 1)],
+        "images": [{"id": number, **image} for number, image in enumerate(images, 1)],
+    }
+    boxes = (
         {
             "image_id": image,
             "category_id": label + 1,
             "bbox": [round(x, 2) for x in box],
-            "score": round(score, 5),
             "area": round(box[2] * box[3], 2),
             "iscrowd": 0,
+            **({"segmentation": []} if as_labels else {"score": round(score, 5)}),
         }
         for image, (corners, scores, labels) in enumerate(found, 1)
         for box, score, label in zip(to_xywh(corners), scores.tolist(), labels.tolist())
-    ]
-    return {
-        "info": {"description": "Model predictions, written by sfod"},
-        "images": [{"id": number, **image} for number, image in enumerate(images, 1)],
-        "annotations": [{"id": number, **box} for number, box in enumerate(boxes, 1)],
-        "categories": [{"id": number, "name": name} for number, name in enumerate(classes, 1)],
-    }
+    )
+    with atomic_write(path) as file:
+        file.write(f'{json.dumps(head).removesuffix("}")}, "annotations": ['.encode())
+        for number, box in enumerate(boxes, 1):
+            separator = "," if number > 1 else ""
+            file.write(f"{separator}\n{json.dumps({'id': number, **box})}".encode())
+        file.write(b"]}\n")
 
 
 class _FrameFinder:

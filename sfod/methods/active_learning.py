@@ -47,24 +47,24 @@ def most_informative(
 def suggest_images(method: Consensus, model: Learner, count: int) -> dict[int, Instances]:
     """The target images to label, by index and best first, each with the teachers' consensus.
 
-    One cheap view picks a shortlist, and the consensus picks among that.
+    The detector alone picks a shortlist, and the consensus picks among that.
     """
     teacher, target = method.teacher, method.domains.deployed
     num_classes = model.adapter.num_classes(method.cfg)
-    flipped: dict[int, Instances] = {}
+    plain: dict[int, Instances] = {}
     thumbnails: dict[int, Tensor] = {}
 
     def pre_label(batch: list[Input]) -> list[Instances]:
         thumbnails.update({record["index"]: thumbnail(record["image"]) for record in batch})
-        return teacher.detect(model, batch, mirror=True)
+        return teacher.detect(model, batch)
 
     searched = target.order[: max(_MIN_SEARCHED, 10 * count)]
     for found in target.map(pre_label, searched, method.pass_size, "Pre-labelling"):
-        flipped.update(found)
-    shortlist = most_informative(flipped, thumbnails, num_classes, _SHORTLIST * count)
+        plain.update(found)
+    shortlist = most_informative(plain, thumbnails, num_classes, _SHORTLIST * count)
 
     labels: dict[int, Instances] = {}
-    label = partial(teacher.label, model, flipped)
+    label = partial(teacher.label, model)
     for found in target.map(label, shortlist, method.pass_size, "Labelling"):
         labels.update(found)
     return {i: labels[i] for i in most_informative(labels, thumbnails, num_classes, count)}

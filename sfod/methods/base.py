@@ -12,7 +12,8 @@ from detectron2.utils import comm
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sfod.data.loader import Input, Loader
+from sfod.config import shipped_value
+from sfod.data.loader import Input, LabeledLoader, Loader
 from sfod.errors import SfodError
 from sfod.losses import FeatureRestoration, Rows
 from sfod.losses.needs import Need
@@ -58,7 +59,10 @@ class Method(nn.Module):
     def check(self, model: Learner) -> None:
         """Refuse a run that cannot work, before anything is written."""
         check_requirements(self.cfg, model)
-        if enabled(self.cfg.SFOD.TEACHERS) and not self.takes_teachers:
+        # A method class of the user's own runs over the default recipe, which names teachers.
+        shipped = shipped_value(self.cfg, "SFOD.TEACHERS") or {}
+        named = enabled(self.cfg.SFOD.TEACHERS)
+        if any(shipped.get(name) != named[name] for name in named) and not self.takes_teachers:
             raise SfodError("Only the default method takes --teacher or SFOD.TEACHERS.")
         if self.cfg.SFOD.LABELLED_TARGET and not self.takes_teachers:
             raise SfodError("Only the default method takes --labels or SFOD.LABELLED_TARGET.")
@@ -68,7 +72,7 @@ class Method(nn.Module):
         return not self.cfg.DATASETS.TRAIN
 
     @property
-    def labelled_target(self) -> Loader | None:
+    def labelled_target(self) -> LabeledLoader | None:
         """The labelled images, if `SFOD.LABELLED_TARGET` says that they are from the target."""
         return self.domains.source if self.cfg.SFOD.LABELLED_TARGET else None
 
@@ -136,6 +140,9 @@ class Method(nn.Module):
                 passes = partial(self.calibration_passes, model, "Calibration", network)
                 with evaluating(model):
                     loss.refresh(passes if isinstance(loss, Term) else rows)
+
+    def relabel(self, model: Learner, batches: Sequence[list[Input]]) -> None:
+        """After `before_step`: change the labels that the step's inputs bring, in place."""
 
     def after_step(self, model: Learner, step: int) -> None:
         """Move the teacher."""

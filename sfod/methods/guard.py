@@ -1,9 +1,9 @@
 """Choosing which detector to ship, without labels.
 
 The candidates are the untouched source model, the model before the first step, and the model at
-four checks. Each is scored by its AP50 against the labels of a `ConsensusTeacher`, on images that
-it has not trained on. That shows drift, collapse and invented boxes. It cannot show an error that
-the teacher shares.
+four checks. Each is scored class by class against the labels of a `ConsensusTeacher`, on images
+that it has not trained on. That shows drift, collapse and invented boxes. It cannot show an error
+that all teachers share.
 """
 
 import logging
@@ -18,11 +18,12 @@ from sfod.data.duplicates import Gallery, thumbnail
 from sfod.data.loader import Input, Loader
 from sfod.data.views import CONFIDENT_SCORE
 from sfod.methods.base import Method, evaluating
-from sfod.methods.default.agreement import consensus_ap
+from sfod.methods.default.agreement import class_aps
 from sfod.methods.default.consensus import Consensus
 from sfod.methods.default.statistics import State, copy_state
 from sfod.methods.default.teacher import ConsensusTeacher
-from sfod.methods.default.validation_sample import ValidationSample
+from sfod.methods.default.validation_sample import ValidationSample, reserved_images
+from sfod.methods.teachers import OwnViews
 from sfod.modeling import Learner
 from sfod.modeling.fusion import pack, unpack
 
@@ -32,6 +33,8 @@ SOURCE = -1  # stands for the source model among the candidates' steps
 CHECKS = 4  # evenly spread over the run
 MIN_BOXES, MIN_IMAGES = 20, 6  # the evidence needed: confident boxes, and images that hold them
 _COLLAPSED = 0.75  # of the highest score so far
+_CLASS_EVIDENCE = 10  # the worth of labels from which a class is judged by itself
+_KEPT_OF_A_CLASS = 0.75  # of the source model's AP50 in it
 _MIN_EXAMINED = 256  # images that are cleared for training, however short the schedule
 
 
@@ -55,14 +58,22 @@ def score_detector(
     labels: Mapping[int, Instances],
     weights: Mapping[int, float],
     batch_size: int,
-) -> float:
-    """A plain model's `consensus_ap` on the images in `weights`, run as a user would run it."""
+) -> tuple[float, dict[int, float]]:
+    """A plain model's AP50 against the teachers' `labels`, on the images in `weights`.
+
+    Returns:
+        The mean over classes, in which a class whose labels are worth n counts n / (n + 10); and
+        the AP50 of each class with n ≥ 10.
+    """
     found, indices = [], []
     for batch in target.readable(list(weights), batch_size):
         outputs = detector([{"image": record["image"]} for record in batch])
         found += [output["instances"] for output in outputs]
         indices += [record["index"] for record in batch]
-    return consensus_ap(found, [labels[i] for i in indices], [weights[i] for i in indices])
+    aps, objects = class_aps(found, [labels[i] for i in indices], [weights[i] for i in indices])
+    shares = objects / (objects + _CLASS_EVIDENCE)
+    by_class = {c: float(ap) for c, ap in enumerate(aps) if objects[c] >= _CLASS_EVIDENCE}
+    return float(aps @ shares / max(shares.sum(), 1e-6)), by_class
 
 
 @dataclass
@@ -71,19 +82,30 @@ class Candidates:
 
     Attributes:
         scores: each one's score, by its step.
+        source_by_class: the source model's AP50 in each class that has enough labels to judge.
         best: the weights of the one at `best_step`, unless that is the source model.
     """
 
     scores: dict[int, float] = field(default_factory=dict)
+    source_by_class: dict[int, float] = field(default_factory=dict)
     best: State = field(default_factory=dict)
     best_step: int = SOURCE
     collapses: int = 0
 
-    def consider(self, step: int, score: float, network: Any) -> bool:
+    def consider(
+        self, step: int, score: float, by_class: Mapping[int, float], network: Any
+    ) -> bool:
         """Record a candidate, and keep it if it is good enough. Returns whether it collapsed."""
         highest = max(self.scores.values())
         self.scores[step] = score
-        if score >= required_score(self.scores[SOURCE], highest, self.collapses > 0):
+        keeps_classes = all(
+            by_class.get(label, 0) >= _KEPT_OF_A_CLASS * ap
+            for label, ap in self.source_by_class.items()
+        )
+        required = required_score(self.scores[SOURCE], highest, self.collapses > 0)
+        if step == 0:  # it has learnt nothing from the teachers that would excuse a lower score
+            required = max(required, self.scores[SOURCE])
+        if keeps_classes and score >= required:
             self.best, self.best_step = copy_state(network), step
         return score < _COLLAPSED * highest
 
@@ -140,7 +162,7 @@ class Guard:
         if isinstance(self.method, Consensus):
             teacher = self.method.teacher
         else:
-            teacher = ConsensusTeacher(self.source)
+            teacher = ConsensusTeacher(self.source, OwnViews())
             teacher.calibrate(self.method, self.model)
         self.sample, self.labels = teacher.sample, teacher.sample_labels
 
@@ -152,7 +174,8 @@ class Guard:
             return
         if self.reason:
             logger.warning("No trained model will be shipped: %s.", self.reason)
-        self.candidates.scores[SOURCE] = self._score(self.source, SOURCE)
+        score, by_class = self._score(self.source, SOURCE)
+        self.candidates = Candidates({SOURCE: score}, by_class)
         if not _same_weights(self.model.exported, self.source):
             self._consider(0)
 
@@ -166,18 +189,27 @@ class Guard:
             f"{MIN_BOXES} in {MIN_IMAGES} are needed"
         )
 
-    def _score(self, network: Any, step: int) -> float:
-        weights = self.sample.held_out if self.judges_training else self.sample.images
-        with evaluating(self.model):
-            score = score_detector(
-                network, self.target, self.labels, weights, self.method.pass_size
+    @property
+    def judged(self) -> dict[int, float]:
+        """The images that candidates are scored on, with their weights."""
+        return self.sample.held_out if self.judges_training else self.sample.images
+
+    def _score(self, network: Any, step: int) -> tuple[float, dict[int, float]]:
+        with evaluating(self.model), self.model.autocast():
+            score, by_class = score_detector(
+                network, self.target, self.labels, self.judged, self.method.pass_size
             )
-        logger.info("AP50 against the teacher is %.1f for %s.", score, describe_candidate(step))
-        return score
+        logger.info(
+            "AP50 against the teachers is %.1f for %s; by class: %s.",
+            score,
+            describe_candidate(step),
+            ", ".join(f"{ap:.1f} in class {label}" for label, ap in by_class.items()) or "too few",
+        )
+        return score, by_class
 
     def _consider(self, step: int) -> bool:
         exported = self.model.exported
-        return self.candidates.consider(step, self._score(exported, step), exported)
+        return self.candidates.consider(step, *self._score(exported, step), exported)
 
     def groundwork(self) -> Iterator[None]:
         """Restrict the target's loader to images that are no near-duplicates of held-out ones.
@@ -197,7 +229,8 @@ class Guard:
 
         wanted = max(self.method.images_needed, _MIN_EXAMINED)
         count = sum(self._trainable.values())
-        rest = [index for index in self.target.order if index not in self._trainable]
+        settled = reserved_images(self.target) | set(self._trainable)
+        rest = [index for index in self.target.order if index not in settled]
         if count < wanted:
             for verdicts in self.target.map(is_new, rest, size, "Finding near-duplicates"):
                 self._trainable.update(verdicts)
@@ -243,14 +276,14 @@ class Guard:
         step, scores = self.candidates.best_step, self.candidates.scores
         if step == SOURCE:
             reason = (
-                self.reason or "no adapted model scored well enough against the teacher's labels"
+                self.reason or "no adapted model scored well enough against the teachers' labels"
             )
             return f"the source model, unchanged: {reason}"
         shipped = self.method.selection(self.model, step)
         if self.reason:
             return f"{shipped}: {self.reason}"
         if step < max(scores):
-            return f"{shipped}: later models scored lower against the teacher's labels"
+            return f"{shipped}: later models scored lower against the teachers' labels"
         return shipped
 
 

@@ -4,13 +4,14 @@ import math
 
 import torch
 import torch.nn.functional as F
+from detectron2.modeling.sampling import subsample_labels
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 from torchvision.ops import box_iou
 
 from sfod.losses.needs import Need
 from sfod.modeling.adapters import DetectorPass
-from sfod.modeling.adapters.detector import MATCH_IOU
+from sfod.modeling.adapters.detector import MATCH_IOU, best_overlap
 from sfod.modeling.meta_arch.step import Step, Term
 from sfod.registry import LOSSES
 
@@ -33,13 +34,30 @@ def scored_targets(
     return torch.cat([probs, (1 - probs.sum(dim=1, keepdim=True)).clamp(min=0)], dim=1), wanted
 
 
+def sample_rois(
+    proposals: Tensor, objects: Tensor, ignored: Tensor, count: int, foreground: float
+) -> Tensor:
+    """At most `count` of the `objects` and `proposals`, all [n, 4], as detectron2 samples RoIs.
+
+    At most the fraction `foreground` of them lie on objects. The rest are random background, which
+    leaves out the `ignored` regions.
+    """
+    boxes = torch.cat([objects, proposals])
+    kinds = torch.where(best_overlap(boxes, ignored)[0] >= MATCH_IOU, -1, 0)
+    kinds = kinds.masked_fill(best_overlap(boxes, objects)[0] >= MATCH_IOU, 1)
+    return boxes[torch.cat(subsample_labels(kinds, count, foreground, bg_label=0))]
+
+
 @LOSSES.register("scored_boxes")
 class ScoredBoxes(Term):
     """Soft pseudo-labels: cross-entropy and L1 towards `scored_targets`, in every cascade stage.
 
-    The RoIs are the student's proposals and the pseudo-labels with a score of at least `least`.
-    No threshold divides objects from background. A shifted detector is underconfident, so each
-    score s is first raised. It is never lowered, since rare classes would be the first to vanish:
+    The RoIs come from `sample_rois`. Its objects are the pseudo-labels with a score of at least
+    `least`, and those of class -1 are ignored. So on true labels this is the detector's own loss.
+
+    No threshold divides the targets into objects and background. A shifted detector is
+    underconfident, so each score s is first raised. It is never lowered, since rare classes would
+    be the first to vanish:
 
         s ← max(s, sigmoid(sharpness · (logit(s) - logit(midpoint))))
     """
@@ -47,26 +65,32 @@ class ScoredBoxes(Term):
     needs = (Need.DETECTOR, Need.TEACHER)
 
     def __init__(
-        self, num_classes: int, least: float = 0.15, midpoint: float = 0.32, sharpness: float = 1.75
+        self,
+        num_classes: int,
+        least: float = 0.15,
+        midpoint: float = 0.32,
+        sharpness: float = 1.75,
+        foreground: float = 0.5,
     ) -> None:
         super().__init__()
-        if not 0 < midpoint < 1:
-            raise ValueError("midpoint must lie between 0 and 1")
+        if not (0 < midpoint < 1 and 0 < foreground < 1):
+            raise ValueError("midpoint and foreground must lie between 0 and 1")
         self.centre, self.sharpness = math.log(midpoint / (1 - midpoint)), sharpness
-        self.num_classes, self.least = num_classes, least
+        self.num_classes, self.least, self.foreground = num_classes, least, foreground
 
     def forward(self, step: Step) -> dict[str, Tensor]:
         run, boxes, truths = step.student, [], []
         assert isinstance(run, DetectorPass)
         rois = step.learner.rois
-        for i, (found, proposed) in enumerate(zip(step.detections, run.candidates(rois))):
+        for i, (found, proposed) in enumerate(zip(step.detections, run.candidates(4 * rois))):
             labels = Instances(run.sizes[i], **found.get_fields())
             labels.pred_boxes = Boxes(run.to_view(found.pred_boxes.tensor, i))
             labels.pred_boxes.clip(run.sizes[i])
             labels = labels[labels.pred_boxes.nonempty(1)]
-            boxes.append(
-                torch.cat([labels.pred_boxes.tensor[labels.scores >= self.least], proposed[:rois]])
-            )
+            ignored = labels.pred_boxes.tensor[labels.pred_classes < 0]
+            labels = labels[labels.pred_classes >= 0]
+            objects = labels.pred_boxes.tensor[labels.scores >= self.least]
+            boxes.append(sample_rois(proposed, objects, ignored, rois, self.foreground))
             raised = (self.sharpness * (labels.scores.logit() - self.centre)).sigmoid()
             labels.scores = labels.scores.maximum(raised)
             truths.append(labels)

@@ -1,8 +1,11 @@
-# Target norm statistics where they help, then self-training on labels fused from two views.
+# Target norm statistics where they help, then self-training on the teachers' fused boxes.
 _BASE_: _teacher_student.yaml
 SFOD:
   METHOD:
     guarded: {}
+  TEACHERS:
+    views: {}
+    ema: {}
   VIEWS:
     # Towards and away from the mean image, so that on average the student sees the target.
     super_target: {beta: [0.6, 1.5]}
@@ -17,8 +20,11 @@ SFOD:
     # The heads learn each box's score, so that a low-scoring object is not taught as background.
     scored_boxes: {}
     pseudo_boxes: {heads: false}
+  # A shift in light or weather is undone best in the first stages. The later ones know the objects.
+  LR_FACTORS: {stem: 3, res2: 3, res3: 3}
   FROZEN: [res5]
   SURVEY_IMAGES: 64
-  EMA: 0.99  # the starting weights keep a third of the average; with less, rare classes are lost
+  EMA: 0.99
+  EPOCHS: 2
   STRETCH: true
-SOLVER: {BASE_LR: 0.0002, MAX_ITER: 100, WARMUP_ITERS: 10, LR_SCHEDULER_NAME: WarmupCosineLR}
+SOLVER: {BASE_LR: 0.0001, MAX_ITER: 600, WARMUP_ITERS: 10, LR_SCHEDULER_NAME: WarmupCosineLR}

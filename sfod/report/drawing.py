@@ -33,10 +33,10 @@ def draw_boxes(
         if score >= SHOWN_SCORE:
             corners, colour = (box * scale).tolist(), tuple(_PALETTE[label % 20].tolist())
             pen.rectangle(corners, outline=colour, width=max(picture.width // 400, 2))
-            text = classes[label] if score == 1 else f"{classes[label]} {score:.0%}"
+            text = classes[label] if score == 1 else f"{classes[label]}: {score:.0%}"
             place = (corners[0], max(corners[1] - getattr(font, "size", 10) - 2, 0))
             pen.rectangle(pen.textbbox(place, text, font), fill=colour)
-            pen.text(place, text, "white", font)
+            pen.text(place, text, "black" if sum(colour) > 400 else "white", font)
     return picture
 
 
@@ -50,7 +50,7 @@ def draw_output(
         score, label = output["logits"].softmax(dim=0).max(dim=0)
         whole = np.array([[0, 0, image.shape[2] - 1, image.shape[1] - 1]])
         shown = Detections(whole, np.array([1]), np.array([0]))
-        return draw_boxes(image, shown, [f"{classes[int(label)]} {float(score):.0%}"], width)
+        return draw_boxes(image, shown, [f"{classes[int(label)]}: {float(score):.0%}"], width)
     colours = _PALETTE[output["sem_seg"].max(dim=0).indices.cpu().numpy() % 20]
     picture = Image.blend(to_picture(image), Image.fromarray(colours), 0.5)
     picture.thumbnail((width or picture.width, picture.height))

@@ -15,7 +15,10 @@ from PIL import Image
 from sfod.errors import printable
 from sfod.evaluation import SCORERS
 from sfod.files import read_text, write_text
-from sfod.report.results import Results, Rows, score_table
+from sfod.report.differences import Differences
+from sfod.report.results import Results, Rows, class_table, score_table
+from sfod.verdict import Evidence, Verdict
+from sfod.verdict.thresholds import THRESHOLDS
 
 REPORT_FILE = "report.html"
 
@@ -25,13 +28,17 @@ class RunSummary:
     """What the page shows of a training run, besides its scores.
 
     Attributes:
+        evidence: what the verdict rests on.
         examples: each image's name, and its pictures by the model that drew them.
         behaviour: figures that need no label.
         candidates: the guard's score for each model that it considered.
         teachers: the outside teachers' class matching and weights.
     """
 
-    facts: dict[str, str]
+    facts: dict[str, str | list[str]]
+    verdict: Verdict | None = None
+    evidence: Evidence | None = None
+    differences: Differences | None = None
     examples: list[tuple[str, dict[str, Image.Image]]] = field(default_factory=list)
     behaviour: Rows = field(default_factory=list)
     candidates: Rows = field(default_factory=list)
@@ -47,9 +54,13 @@ def write_page(path: Path, results: Results, run: RunSummary | None = None) -> N
         {"name": name, "result": result, "table": score_table(result), "curves": _curves(result)}
         for name, result in results.items()
     ]
-    history = _history(path.parent / "metrics.json") if run else None
-    page = environment.get_template("page.html").render(scores=scores, run=run, history=history)
-    write_text(path, page)
+    parts: dict[str, Any] = {"scores": scores, "run": run}
+    if run:
+        parts["history"] = _history(path.parent / "metrics.json")
+    if run and run.verdict and run.evidence:
+        parts["by_class"] = class_table(run.verdict)
+        parts["by_threshold"] = _by_threshold(run.evidence, list(run.verdict.thresholds))
+    write_text(path, environment.get_template("page.html").render(parts))
 
 
 def _embedded(picture: Image.Image | Figure) -> str:
@@ -88,6 +99,23 @@ def _curves(result: Mapping[str, Any]) -> Figure | None:
             colour = "grey" if label == "source" else "C0"
             axis.plot(range(0, 101, 5), model["precision_at_recall"][name], colour, label=label)
         axis.set(xlim=(0, 100), ylim=(0, 102))
+    axes[0].legend(fontsize=8, frameon=False)
+    return figure
+
+
+def _by_threshold(evidence: Evidence, classes: Sequence[str]) -> Figure:
+    """Precision and recall against the threshold, for the first 12 classes that count."""
+    labels = evidence.counted[:12]
+    figure, axes = _panels([classes[label] for label in labels])
+    for axis, label in zip(axes, labels):
+        for role, colour in {"source": "grey", "adapted": "C0"}.items():
+            matched = getattr(evidence, role)
+            true, false = matched.by_threshold([label], evidence.weights, THRESHOLDS)
+            objects, found = matched.objects(evidence.weights)[label], true + false > 0
+            precision = 100 * true[found] / (true + false)[found]
+            axis.plot(THRESHOLDS[found], precision, colour, label=role)
+            axis.plot(THRESHOLDS, 100 * true / max(objects, 1e-9), colour, linestyle="--")
+        axis.set(xlim=(0, 1), ylim=(0, 102))
     axes[0].legend(fontsize=8, frameon=False)
     return figure
 

@@ -11,6 +11,7 @@ from sfod.data.classes import Labels
 from sfod.errors import SfodError
 from sfod.evaluation import SCORERS
 from sfod.files import read_json, write_text
+from sfod.verdict import Verdict
 
 RESULTS_FILE = "results.json"
 FORMAT_VERSION = 1
@@ -80,6 +81,25 @@ def score_table(result: Mapping[str, Any], most_classes: int | None = None) -> R
             (f"{metric} {name}", [m[scorer.per_class][name] for m in models]) for name in by_class
         ]
     return comparison(rows)
+
+
+def class_table(verdict: Verdict) -> Rows:
+    """Each class that the images hold, with its boxes, AP50 and thresholds; most frequent first."""
+    estimated = "" if verdict.basis == "labels" else "estimated "
+    header = ["", f"{estimated}boxes", "source", "adapted", f"{estimated}change", "threshold"]
+    rows = [header + (["best F1 at"] if verdict.best_f1_thresholds else [])]
+    for name, figures in sorted(verdict.classes.items(), key=lambda x: -x[1]["boxes"]):
+        source, adapted = figures["source"], figures["adapted"]
+        thresholds = [x[name] for x in (verdict.thresholds, verdict.best_f1_thresholds) if x]
+        rows.append(
+            [
+                name if figures["counts"] else f"{name} (too few)",
+                str(figures["boxes"]),
+                *(f"{source:.1f}", f"{adapted:.1f}", f"{adapted - source:+.1f}"),
+                *(f"{threshold:.2f}" for threshold in thresholds),
+            ]
+        )
+    return rows
 
 
 def comparison(rows: list[tuple[str, list[float]]]) -> Rows:

@@ -12,7 +12,7 @@ from sfod.data.super_target import SuperTarget
 from sfod.engine.run import Outcome
 from sfod.errors import some
 from sfod.evaluation import Detections
-from sfod.methods import Consensus, Domains
+from sfod.methods import Consensus
 from sfod.methods.base import evaluating
 from sfod.methods.guard import describe_candidate
 from sfod.report.drawing import SHOWN_SCORE, draw_output, to_picture
@@ -26,17 +26,21 @@ _EXAMPLES = 6
 def summarize(
     cfg: CfgNode,
     outcome: Outcome,
-    domains: Domains,
     models: Mapping[str, Any],
     classes: Sequence[str],
 ) -> RunSummary:
-    """Run each of the `models` on a sample of the images, for pictures and counts."""
+    """A run's facts and, unless two detectors are compared, pictures and counts on a sample."""
     summary = RunSummary(
         {
             "method": cfg.SFOD.RECIPE or "as configured",
             "started from": cfg.MODEL.WEIGHTS or "random weights",
             "labelled images": ", ".join(cfg.DATASETS.TRAIN) or "none",
-            "unlabelled target": ", ".join(cfg.SFOD.TARGET) or "none",
+            "unlabelled target": some(cfg.SFOD.TARGET, 20) or "none",
+            "earlier runs": [
+                f"{run['method']} on {some(run['target'] or run['labelled'])}"
+                for run in outcome.weights.lineage[:-1]
+            ]
+            or "none recorded",
             "result": outcome.weights.origin,
             "chosen": outcome.weights.selection,
             "unreadable images": some(outcome.skipped_images, 50) or "none",
@@ -45,12 +49,24 @@ def summarize(
     )
     if outcome.guard and (scores := outcome.guard.candidates.scores):
         shipped = outcome.guard.candidates.best_step
-        summary.candidates = [["", "AP50 against the teacher", ""]] + [
+        summary.candidates = [["", "AP50 against the teachers", ""]] + [
             [describe_candidate(step), f"{score:.1f}", "shipped" if step == shipped else ""]
             for step, score in scores.items()
         ]
     if isinstance(outcome.method, Consensus):
         summary.teachers = outcome.method.outside.table()
+    for view in outcome.learner.views.stateful:
+        if isinstance(view, SuperTarget):
+            summary.super_target = to_picture(view.perturbation * 255)
+    if len(models) == 1 or outcome.learner.adapter.task != "detection":
+        _show_sample(summary, outcome, models, classes)
+    return summary
+
+
+def _show_sample(
+    summary: RunSummary, outcome: Outcome, models: Mapping[str, Any], classes: Sequence[str]
+) -> None:
+    cfg, domains = outcome.method.cfg, outcome.method.domains
     figures: list[list[dict[str, float]]] = []  # by image, then model
     for batch in domains.deployed.calibration_batches(min(_SAMPLE, cfg.SFOD.SURVEY_IMAGES), 1):
         with evaluating(outcome.learner):
@@ -67,10 +83,6 @@ def summarize(
     summary.behaviour = comparison(
         [(k, v) for i, (k, v) in enumerate(means.items()) if i == 0 or any(v)]
     )
-    for view in outcome.learner.views.stateful:
-        if isinstance(view, SuperTarget):
-            summary.super_target = to_picture(view.perturbation * 255)
-    return summary
 
 
 def _figures(output: Mapping[str, Any], classes: Sequence[str]) -> dict[str, float]:

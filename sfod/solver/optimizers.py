@@ -8,34 +8,45 @@ from torch.optim import Optimizer
 from sfod.config import shipped_value
 from sfod.errors import SfodError
 from sfod.modeling import Learner
-from sfod.modeling.backbone.stages import STAGES, apply_scope, stages
+from sfod.modeling.backbone.stages import STAGES, apply_scope, stage_parameters, stages
 
 
-def _check_frozen_stages(cfg: CfgNode, model: Learner) -> None:
-    """A shipped recipe may freeze a stage that some backbones lack. A user may not."""
-    present, shipped = stages(model.student), shipped_value(cfg, "SFOD.FROZEN") or ()
+def _check_stages(cfg: CfgNode, model: Learner) -> None:
+    """A shipped recipe may name a stage that some backbones lack. A user may not."""
+    present = stages(model.student)
+    known = f"the backbone's stages are: {', '.join(present) or 'none'}"
     for name in cfg.SFOD.FROZEN:
-        if name in STAGES and name not in (*present, *shipped):
+        if name in STAGES and name not in (*present, *(shipped_value(cfg, "SFOD.FROZEN") or ())):
             raise SfodError(
-                f"SFOD.FROZEN names '{name}', but the backbone's stages are: "
-                f"{', '.join(present) or 'none'}. Give the start of its parameters' names."
+                f"SFOD.FROZEN names '{name}', but {known}. Give the start of its parameters' names."
             )
+    shipped = shipped_value(cfg, "SFOD.LR_FACTORS") or {}
+    for name, factor in cfg.SFOD.LR_FACTORS.items():
+        if name not in present and factor not in (1, shipped.get(name)):
+            raise SfodError(f"SFOD.LR_FACTORS names '{name}', but {known}.")
 
 
 def build_optimizers(cfg: CfgNode, model: Learner) -> list[Optimizer]:
     """One for the student, which takes what sfod has added to it unless `SFOD.LOSS_LR` is set."""
     solver = cfg.SOLVER
-    _check_frozen_stages(cfg, model)
+    _check_stages(cfg, model)
     scoped_norms = apply_scope(model.student, cfg.SFOD.SCOPE, cfg.SFOD.FROZEN, model.layers)
     student = {p for name, p in model.student.named_parameters() if "sfod_layers." not in name}
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     apart = [p for p in trainable if p not in student and cfg.SFOD.LOSS_LR > 0]
     norms, others = {p for p in scoped_norms if p in student}, set(trainable) - set(apart)
     biases = {p for name, p in model.named_parameters() if name.endswith(".bias")}
+    stage_factors = {
+        parameter: factor
+        for name, factor in cfg.SFOD.LR_FACTORS.items()
+        if name in stages(model.student)
+        for parameter in stage_parameters(model.student, name)
+    }
     # As in detectron2, a bias has its own rate and decay, even in a norm layer.
     by_settings: dict[tuple[float, float], list[nn.Parameter]] = {(1, solver.WEIGHT_DECAY): []}
     for parameter in (p for p in trainable if p in others):
         factor = solver.BIAS_LR_FACTOR if parameter in biases else 1
+        factor *= stage_factors.get(parameter, 1)
         decay = (solver.WEIGHT_DECAY_NORM or 0.0) if parameter in norms else solver.WEIGHT_DECAY
         if parameter in biases and solver.WEIGHT_DECAY_BIAS is not None:
             decay = solver.WEIGHT_DECAY_BIAS

@@ -1,8 +1,20 @@
-"""The learning-rate schedule, from the schedulers that detectron2's `build_lr_scheduler` uses."""
+"""The length of a run, and its learning rate by the schedulers that detectron2 uses."""
+
+import math
 
 from detectron2.config import CfgNode
 from detectron2.solver import WarmupParamScheduler
 from fvcore.common.param_scheduler import CosineParamScheduler, MultiStepParamScheduler
+
+_MIN_SHOWN = 400  # images, with repeats
+
+
+def count_steps(cfg: CfgNode, images: int) -> int:
+    """`SOLVER.MAX_ITER`, or fewer if `SFOD.EPOCHS` passes over so many `images` take fewer."""
+    if not cfg.SFOD.EPOCHS:
+        return cfg.SOLVER.MAX_ITER
+    shown = max(cfg.SFOD.EPOCHS * images, _MIN_SHOWN)
+    return min(math.ceil(shown / cfg.SOLVER.IMS_PER_BATCH), cfg.SOLVER.MAX_ITER)
 
 
 def lr_multiplier(solver: CfgNode, step: int) -> float:

@@ -2,6 +2,7 @@
 
 import json
 from itertools import islice
+from unittest import mock
 
 import pytest
 import torch
@@ -15,9 +16,9 @@ from support import TINY, changed, results_of, run, trained_of, weights_of
 import sfod
 import sfod.cli.commands
 from sfod.config import adaptation_config
-from sfod.engine.runtime import uses_bfloat16
 from sfod.modeling.adapters import RCNNPass
 from sfod.modeling.build import build_plain
+from sfod.modeling.fast.precision import uses_bfloat16
 
 CUDA = ["MODEL.DEVICE", "cuda"]
 
@@ -108,11 +109,10 @@ def test_a_cpu_refuses_to_train_deformable_convolutions(name, adapt, tmp_path, c
 
 
 def test_processes_on_the_cpu_need_no_gpus(adapt, monkeypatch):
-    launched = []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(sfod.cli.commands.torchrun, "run", launched.append)
+    monkeypatch.setattr(sfod.api.processes, "_launch", launch := mock.Mock())
     adapt("--num-gpus", 2, "MODEL.DEVICE", "cpu")
-    assert launched[0].nproc_per_node == "2"
+    assert "--nproc-per-node=2" in launch.call_args.args[1]
 
 
 @pytest.mark.parametrize("pooler", ["ROIAlignV2", "ROIAlign", "ROIPool"])

@@ -11,7 +11,7 @@ from support import TINY, changed, detections, run, trained_of, weights_of, writ
 
 from sfod.checkpoint.weights import load_model, read_weights
 from sfod.config import training_config
-from sfod.data.loader import Loader, PseudoLabeledLoader
+from sfod.data.loader import Draw, Loader, PseudoLabeledLoader
 from sfod.data.views import Focus
 from sfod.engine.alarms import Alarms
 from sfod.methods import Consensus
@@ -71,8 +71,8 @@ def test_fixed_labels_follow_the_loaders_flips_and_sizes(tmp_path):
     picture[20:40, 10:30] = 255
     cfg = training_config(TINY, ["INPUT.MIN_SIZE_TRAIN", [50]])
     target = Loader(cfg, ["unused.png", str(write(tmp_path / "a.png", picture))])
-    labels = {1: detections([10, 20, 30, 40, 1, 0])}
-    batch = next(PseudoLabeledLoader(target, labels, [1]).training(8))
+    draw = Draw(target.files[1], detections([10, 20, 30, 40, 1, 0]))
+    batch = next(PseudoLabeledLoader(target, [draw]).training(8))
     boxes = [tuple(record["detections"].pred_boxes.tensor[0].int().tolist()) for record in batch]
     assert set(boxes) == {(5, 10, 15, 20), (35, 10, 45, 20)}
     assert all(record["image"][0, 15, box[0] + 5] == 255 for record, box in zip(batch, boxes))
@@ -160,7 +160,7 @@ def test_the_scale_is_the_largest_that_the_detector_follows():
 def test_few_images_teach_no_more_than_four_epochs(images, rate):
     method = Consensus()
     method.cfg = training_config(TINY, ["SOLVER.MAX_ITER", 100, "SOLVER.IMS_PER_BATCH", 4])
-    method.flipped = dict.fromkeys(range(images))
+    method.labels = dict.fromkeys(range(images))
     assert method.rate(0) == pytest.approx(rate)
 
 

@@ -66,10 +66,10 @@ def test_the_required_score():
 
 def test_the_latest_candidate_that_is_good_enough_is_kept():
     candidates, network = Candidates({SOURCE: 40}), torch.nn.Linear(1, 1)
-    collapsed = [candidates.consider(*x, network) for x in enumerate([50, 52, 47, 46.5, 38])]
+    collapsed = [candidates.consider(*x, {}, network) for x in enumerate([50, 52, 47, 46.5, 38])]
     assert candidates.best_step == 2 and collapsed == [False] * 4 + [True]
     worse = Candidates({SOURCE: 60})
-    assert not worse.consider(0, 57, network) and worse.best_step == SOURCE
+    assert not worse.consider(0, 57, {}, network) and worse.best_step == SOURCE
 
 
 def test_near_duplicates_allow_for_noise_and_shake_but_not_for_a_new_object():
@@ -216,4 +216,4 @@ def test_two_processes_hold_out_the_same_images_and_score_alike(guarded):
     assert one["guard"]["sample"] == two["guard"]["sample"]
     assert one["guard"]["trainable"] == two["guard"]["trainable"]
     first, second = (state["guard"]["candidates"]["scores"] for state in (one, two))
-    assert len(first) > 1 and first == pytest.approx(second, abs=2)
+    assert all(first[step] == pytest.approx(second[step], abs=2) for step in (SOURCE, 1))

@@ -186,7 +186,9 @@ def test_the_default_teacher_votes_and_stays_for_a_resume(
 
     capsys.readouterr()
     assert calibration_of(adapt())["huggingface"]["matches"] == {1: 3}
-    assert f"Teachers: the detector's own views, {folder}." in capsys.readouterr().out
+    assert (
+        f"Teachers: the detector's own views, its EMA teacher, {folder}." in capsys.readouterr().out
+    )
     (folder / "model.safetensors").unlink()
     adapt("--resume", "SOLVER.MAX_ITER", 4, status=1)
     assert "is needed to resume" in capsys.readouterr().err

@@ -4,13 +4,16 @@ Each takes this process's images, with a weight for each, and returns the figure
 """
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
-import torch
+import numpy as np
 import torch.nn.functional as F
 from detectron2.structures import Instances
 from detectron2.utils import comm
 
+from sfod.evaluation import Detections
+from sfod.evaluation.matching import Matches, Reference
 from sfod.modeling.fusion import matches
 
 
@@ -51,25 +54,30 @@ def flip_consistency(
     return FlipConsistency(*map(sum, zip(*comm.all_gather((matched, total)))))
 
 
+def as_reference(labels: Instances) -> Reference:
+    """A teacher's boxes in place of true labels. Each is worth its squared score."""
+    found = Detections.of({"instances": labels})
+    return Reference(found.boxes, found.classes, found.scores.astype(float) ** 2)
+
+
+def class_aps(
+    detections: Sequence[Instances], reference: Sequence[Instances], weights: Sequence[float]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each class's AP50 from 0 to 100 against a teacher's boxes, and those boxes' worth."""
+    own = [
+        (Detections.of({"instances": found}), as_reference(labels), weight)
+        for found, labels, weight in zip(detections, reference, weights, strict=True)
+    ]
+    images = list(chain(*comm.all_gather(own)))
+    found, references, counts = ([image[i] for image in images] for i in range(3))
+    num_classes = 1 + max(x.classes.max(initial=0) for x in (*found, *references)) if images else 1
+    matched = Matches.of(found, references, num_classes)
+    return matched.ap50(np.array(counts)), matched.objects(np.array(counts))
+
+
 def consensus_ap(
     detections: Sequence[Instances], reference: Sequence[Instances], weights: Sequence[float]
 ) -> float:
-    """AP50 from 0 to 100, with a stronger teacher's boxes in place of labels.
-
-    Each reference box counts as its squared score, and each class in proportion to its boxes.
-    """
-    rows, wanted = [torch.zeros(0, 4)], 0.0
-    for found, truth, weight in zip(detections, reference, weights, strict=True):
-        found, truth = found[found.scores.argsort(descending=True)].to("cpu"), truth.to("cpu")
-        worth, which = F.pad(matches(found, truth) * truth.scores.square(), (0, 1)).max(dim=1)
-        first = F.one_hot(which, len(truth) + 1).cumsum(dim=0).gather(1, which[:, None])[:, 0] == 1
-        columns = [found.scores, found.pred_classes, worth * first, torch.full_like(worth, weight)]
-        rows.append(torch.stack(columns, dim=1))
-        wanted += weight * float(truth.scores.square().sum())
-    table, total = torch.cat(comm.all_gather(torch.cat(rows))), 0.0
-    _, classes, hits, counts = table[table[:, 0].argsort(descending=True, stable=True)].T
-    for label in classes.unique():
-        own = classes == label
-        gains = hits[own] * counts[own]
-        total += float((gains * gains.cumsum(dim=0) / counts[own].cumsum(dim=0)).sum())
-    return 100 * total / max(sum(comm.all_gather(wanted)), 1e-6)
+    """The mean of the `class_aps`, with each class in proportion to its boxes' worth."""
+    aps, objects = class_aps(detections, reference, weights)
+    return float(aps @ objects / max(objects.sum(), 1e-6))

@@ -1,54 +1,58 @@
-"""The default method: self-training on fixed labels from a teacher that knows more."""
+"""The default method: self-training on labels from teachers that know more."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
 from detectron2.structures import Instances
 from torch import Tensor
 
-from sfod.data.loader import Input, Loader, PseudoLabeledLoader
+from sfod.data.loader import Draw, Input, Loader, PseudoLabeledLoader
 from sfod.errors import SfodError
 from sfod.methods.base import Method
 from sfod.methods.default.draws import draw_images
 from sfod.methods.default.teacher import GAINS, SAMPLE_SIZE, SCALES, SHARES, ConsensusTeacher
-from sfod.methods.teachers import OutsideTeachers
+from sfod.methods.teachers import OWN_TEACHERS, EmaTeacher, OutsideTeachers
 from sfod.modeling import Learner
 from sfod.modeling.fusion import pack, unpack
-from sfod.progress import show
-from sfod.registry import METHODS, enabled
+from sfod.progress import console, show
+from sfod.registry import METHODS, TEACHERS, enabled
 
 _MAX_EPOCHS = 4  # a longer schedule lowers the learning rate, so that few images teach little
+_MIN_IMAGES = 256  # that are labelled, however short the schedule
+_LABELLED_EPOCHS = 10  # over the images with true labels, in at most half of the schedule
 
 
 @METHODS.register("consensus")
 class Consensus(Method):
     """Labels target images once with a `ConsensusTeacher`, and trains on those labels.
 
-    The student starts from the teacher's norm statistics. The labels never change, so the
-    student's errors cannot reinforce themselves. Under this name it runs without the guard.
+    The student starts from the teacher's norm statistics. Its EMA teacher gets only a
+    minority vote on the labels, so that its errors cannot reinforce themselves. Under this name the
+    method runs without the guard.
 
     Args:
         scales: the enlargements to try for one of the teacher's two views.
-        breadth: it pre-labels this many times as many images as the schedule shows.
+        breadth: it labels this many times as many images as the schedule shows.
         balance: the fraction of the schedule that is drawn by boxes, rare classes first.
-        sample: how many images with objects the validation sample holds.
+        sample: on how many images with objects the statistics and the scale are chosen.
         shares: the fractions of `SFOD.NORM.BLEND` to try.
         gains: the contrast factors to try on a model whose statistics are folded away.
         foundation: the model of the teacher `huggingface`, which then votes beside `SFOD.TEACHERS`.
 
     Attributes:
-        flipped: the teacher's detections on each flipped image, by its index in the target.
-        labels: the consensus on each image that is drawn for training.
+        labels: the consensus on each image that may train, by its index in the target.
     """
 
     teacher: ConsensusTeacher
+    ema: EmaTeacher | None
     takes_teachers = True
 
     def __init__(
         self,
         scales: Sequence[float] = SCALES,
-        breadth: float = 1.5,
+        breadth: float = 0.5,
         balance: float = 0.8,
         sample: int = SAMPLE_SIZE,
         shares: Sequence[float] = SHARES,
@@ -62,14 +66,13 @@ class Consensus(Method):
             raise ValueError("balance must lie between 0 and 1")
         self.scales, self.breadth, self.balance = scales, breadth, balance
         self.sample, self.shares, self.gains, self.foundation = sample, shares, gains, foundation
-        self.flipped: dict[int, Instances] = {}
         self.labels: dict[int, Instances] = {}
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {"flipped": pack(self.flipped), "labels": pack(self.labels)}
+        return {"labels": pack(self.labels)}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.flipped, self.labels = unpack(state["flipped"]), unpack(state["labels"])
+        self.labels = unpack(state["labels"])
 
     @property
     def outside(self) -> OutsideTeachers:
@@ -89,14 +92,20 @@ class Consensus(Method):
             raise SfodError("Name one Hugging Face teacher: by `foundation` or in SFOD.TEACHERS.")
         if self.foundation:
             named["huggingface"] = {"model": self.foundation}
+        own = {
+            name: TEACHERS.build(name, named.pop(name)) for name in OWN_TEACHERS if name in named
+        }
+        self.ema = own.get("ema") if 0 < model.ema < 1 else None
         count = model.adapter.num_classes(self.cfg)
         outside = OutsideTeachers(self.cfg, named, self.domains.target, self.domains.classes, count)
-        self.teacher = ConsensusTeacher(model.student, outside)
+        self.teacher = ConsensusTeacher(model.student, own.get("views"), outside)
 
     def prepare(self, model: Learner, source_statistics: Mapping[str, Tensor]) -> None:
         blend = self.cfg.SFOD.NORM.BLEND
         shares = [share * blend for share in self.shares if blend > 0]
-        self.outside.announce()
+        voters = [self.teacher.views, self.ema if self.trains else None]
+        names = [x.name for x in (*voters, *self.outside.teachers.values()) if x is not None]
+        console.print(f"Teachers: {', '.join(names) or 'the detector alone'}.")
         self.teacher.calibrate(self, model, self.sample, shares, self.gains, self.scales)
         if table := self.outside.table():
             show("How the outside teachers vote", table)
@@ -107,43 +116,34 @@ class Consensus(Method):
 
     @property
     def images_needed(self) -> int:
-        return max(round(self.breadth * self.images_shown), self.sample)
+        return max(round(self.breadth * self.images_shown), min(self.images_shown, _MIN_IMAGES))
 
     def groundwork(self, model: Learner) -> Iterator[None]:
-        def pre_label(batch: list[Input]) -> list[Instances]:
-            return self.teacher.detect(model, batch, mirror=True)
-
-        label = partial(self.teacher.label, model, self.flipped)
-        target = self.domains.deployed
+        target, label = self.domains.deployed, partial(self.teacher.label, model)
         trainable = set(target.groups[0])
-        candidates = [index for index in target.order if index in trainable][: self.images_needed]
-        yield from self._fill(self.flipped, pre_label, candidates, "Pre-labelling")
-        yield from self._fill(self.labels, label, self._draws(), "Labelling")
-
-    def _fill(
-        self,
-        found: dict[int, Instances],
-        detect: Callable[[list[Input]], list[Instances]],
-        indices: Sequence[int],
-        purpose: str,
-    ) -> Iterator[None]:
-        """Add the detections on those of `indices` that `found` lacks, a batch at a time."""
-        missing = [index for index in dict.fromkeys(indices) if index not in found]
-        for batch in self.domains.deployed.map(detect, missing, self.pass_size, purpose):
-            found.update(batch)
+        wanted = [index for index in target.order if index in trainable][: self.images_needed]
+        missing = [index for index in wanted if index not in self.labels]
+        for batch in target.map(label, missing, self.pass_size, "Labelling"):
+            self.labels.update(batch)
             yield
 
-    def _draws(self) -> list[int]:
-        """The schedule's images, with their repeats."""
-        return draw_images(self.flipped, self.images_shown, self.balance)
-
     def loaders(self) -> list[Loader]:
-        draws = [index for index in self._draws() if index in self.labels]
-        labelled = PseudoLabeledLoader(self.domains.deployed, self.labels, draws)
-        return [*self.domains.loaders[:-1], labelled]
+        target, draws = self.domains.deployed, []
+        if (labelled := self.labelled_target) is not None:
+            count = min(_LABELLED_EPOCHS * len(labelled), -(-self.images_shown // 2))
+            chosen = islice(cycle(labelled.order), count)
+            draws = [Draw(labelled.files[i], labelled.as_detections(i), True) for i in chosen]
+        for index in draw_images(self.labels, self.images_shown - len(draws), self.balance):
+            draws.append(Draw(target.files[index], self.labels[index]))
+        source = [] if labelled is not None else self.domains.loaders[:-1]
+        return [*source, PseudoLabeledLoader(target, draws)]
+
+    def relabel(self, model: Learner, batches: Sequence[list[Input]]) -> None:
+        if self.ema is not None:
+            self.ema.join(model, [record for record in batches[-1] if not record["true_labels"]])
 
     def rate(self, step: int) -> float:
-        return min(_MAX_EPOCHS * max(len(self.flipped), 1) / max(self.images_shown, 1), 1)
+        return min(_MAX_EPOCHS * max(len(self.labels), 1) / max(self.images_shown, 1), 1)
 
     def selection(self, model: Learner, step: int) -> str:
         described, statistics = super().selection(model, step), self.teacher.statistics

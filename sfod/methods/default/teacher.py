@@ -3,9 +3,10 @@
 import copy
 import logging
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import cache, partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,14 +14,17 @@ from detectron2.structures import Instances
 from detectron2.utils import comm
 from torch import nn
 
+from sfod.data.duplicates import Gallery, thumbnail
 from sfod.data.loader import Input
 from sfod.methods.base import Method
 from sfod.methods.default.agreement import consensus_ap, flip_consistency
 from sfod.methods.default.statistics import Consistencies, choose_statistics
 from sfod.methods.default.validation_sample import ValidationSample, draw_validation_sample
-from sfod.methods.teachers import OutsideTeachers
+from sfod.methods.teachers import OutsideTeachers, OwnViews
+from sfod.methods.teachers.own_teachers import DetectView
 from sfod.modeling import Learner
-from sfod.modeling.fusion import detect, fuse, pack, unpack
+from sfod.modeling.fusion import detect, pack, unpack
+from sfod.progress import track
 
 logger = logging.getLogger(__name__)
 
@@ -47,11 +51,12 @@ def choose_scale(agreement: Callable[[float], float], scales: Sequence[float]) -
 class ConsensusTeacher(nn.Module):
     """A frozen copy of a detector, with the norm statistics that suit the target best.
 
-    Its label for an image, the *consensus*, fuses its detections on the flipped image with those on
-    an enlarged one. That is more accurate than its detections on the image itself.
+    Its label for an image, the *consensus*, fuses its detections on several views with those of
+    other detectors. That is more accurate than its detections on the image itself.
 
     Args:
-        outside: other detectors, whose detections are fused in as well.
+        views: the teacher `views`. Without it, the detector sees only the image itself.
+        outside: the other detectors.
 
     Attributes:
         statistics: a description of the chosen statistics; empty for the detector's own.
@@ -60,10 +65,12 @@ class ConsensusTeacher(nn.Module):
         sample_labels: the consensus on each of them.
     """
 
-    def __init__(self, detector: nn.Module, outside: OutsideTeachers | None = None) -> None:
+    def __init__(
+        self, detector: nn.Module, views: OwnViews | None, outside: OutsideTeachers | None = None
+    ) -> None:
         super().__init__()
         self.network = copy.deepcopy(detector).requires_grad_(False).eval()
-        self.outside = outside
+        self.views, self.outside = views, outside
         self.statistics, self.scale = "", 1.0
         self.sample = ValidationSample()
         self.sample_labels: dict[int, Instances] = {}
@@ -85,20 +92,20 @@ class ConsensusTeacher(nn.Module):
         self, model: Learner, batch: list[Input], scale: float = 1.0, mirror: bool = False
     ) -> list[Instances]:
         """The detections on one view of a batch, on the CPU."""
-        with torch.no_grad():
+        with torch.no_grad(), model.autocast():
             return [x.to("cpu") for x in detect(model.run(self.network, batch), scale, mirror)]
 
-    def consensus(self, record: Input, flipped: Instances, enlarged: Instances) -> Instances:
-        """One image's label, from its detections on the two views and the outside teachers'."""
-        fused = fuse([flipped, enlarged])
-        return fused if self.outside is None else self.outside.join(record, fused)
+    def _own(self, view: DetectView) -> list[Instances]:
+        """The detector's own opinion on the images that `view` shows it."""
+        return view(1, False) if self.views is None else self.views.detect(view, self.scale)
 
-    def label(
-        self, model: Learner, flipped: Mapping[int, Instances], batch: list[Input]
-    ) -> list[Instances]:
-        """The consensus on a batch, given the detections on each `flipped` image by its index."""
-        enlarged = self.detect(model, batch, self.scale)
-        return [self.consensus(x, flipped[x["index"]], found) for x, found in zip(batch, enlarged)]
+    def _join(self, record: Input, own: Instances) -> Instances:
+        return own if self.outside is None else self.outside.join(record, own)
+
+    def label(self, model: Learner, batch: list[Input]) -> list[Instances]:
+        """The consensus on each image of a batch."""
+        own = self._own(partial(self.detect, model, batch))
+        return [self._join(record, found) for record, found in zip(batch, own)]
 
     def calibrate(
         self,
@@ -111,20 +118,58 @@ class ConsensusTeacher(nn.Module):
     ) -> None:
         """Draw the sample, choose the statistics and the scale on it, and label it."""
         target, batch_size = method.domains.deployed, method.pass_size
+        labelled: list[list[Input]] = []
+        if (loader := method.labelled_target) is not None:
+            labelled = list(loader.readable(loader.order[:_MAX_LABELLED], batch_size))
+        gallery = Gallery()
+        for cells in chain(*comm.all_gather([thumbnail(x["image"]) for x in chain(*labelled)])):
+            gallery.add(cells)
         self.sample = draw_validation_sample(
-            target, partial(self.detect, model), sample_size, batch_size
+            target, partial(self.detect, model), sample_size, batch_size, gallery
         )
-        batches = list(target.readable(list(self.sample.images), batch_size))
-        records = [record for batch in batches for record in batch]
-        weights = [self.sample.images[record["index"]] for record in records]
+
+        batches = list(target.readable(list(self.sample.calibration), batch_size))
+        view = self._choose_statistics(method, model, batches, shares, gains)
+        records = list(chain(*batches))
+        if self.views is not None:
+            weights = [self.sample.calibration[record["index"]] for record in records]
+            self.scale = choose_scale(
+                lambda scale: consensus_ap(view(scale, False), view(1, True), weights), scales
+            )
+
+        own = self._own(view)
+        rest = [index for index in self.sample.images if index not in self.sample.calibration]
+        for batch in track([*target.readable(rest, batch_size), *labelled], "Labelling a sample"):
+            records += batch
+            own += self._own(partial(self.detect, model, batch))
+        if self.outside is not None:
+            self.outside.calibrate(records, own)
+        labels = {
+            record["index"]: self._join(record, found)
+            for record, found in zip(records, own)
+            if "instances" not in record
+        }
+        self.sample_labels = dict(ChainMap(*comm.all_gather(labels)))
+
+    def _choose_statistics(
+        self,
+        method: Method,
+        model: Learner,
+        batches: list[list[Input]],
+        shares: Sequence[float],
+        gains: Sequence[float],
+    ) -> DetectView:
+        """Choose them on the calibration `batches`. Returns the detections there, under them."""
+        indices = [record["index"] for record in chain(*batches)]
+        weights = [self.sample.calibration[index] for index in indices]
         occupied_weights = [
-            weight if record["index"] in self.sample.occupied else 0
-            for record, weight in zip(records, weights)
+            weight if index in self.sample.occupied else 0
+            for index, weight in zip(indices, weights)
         ]
 
         @cache
-        def on_sample(statistics: str, scale: float, mirror: bool) -> list[Instances]:
-            return [x for batch in batches for x in self.detect(model, batch, scale, mirror)]
+        def on_sample(statistics: str, scale: float, mirror: bool) -> tuple[Instances, ...]:
+            return tuple(x for batch in batches for x in self.detect(model, batch, scale, mirror))
 
         @cache
         def consistency(statistics: str) -> Consistencies:
@@ -142,31 +187,4 @@ class ConsensusTeacher(nn.Module):
         self.statistics = choose_statistics(
             self.network, consistency, passes, model.rois, shares, gains
         )
-        view = partial(on_sample, self.statistics)
-        self.scale = choose_scale(
-            lambda scale: consensus_ap(view(scale, False), view(1, True), weights), scales
-        )
-        if self.outside is not None and self.outside.teachers:
-            own = [fuse(views) for views in zip(view(1, True), view(self.scale, False))]
-            self._calibrate_outside(method, model, records, own)
-        labels = {
-            record["index"]: self.consensus(record, flipped, enlarged)
-            for record, flipped, enlarged in zip(records, view(1, True), view(self.scale, False))
-        }
-        self.sample_labels = dict(ChainMap(*comm.all_gather(labels)))
-
-    def _calibrate_outside(
-        self, method: Method, model: Learner, sample: list[Input], own: list[Instances]
-    ) -> None:
-        """On the `sample` with the detector's `own` consensus, and on any labelled images."""
-        assert self.outside is not None
-        records, own = list(sample), list(own)
-        if (labelled := method.labelled_target) is not None:
-            for batch in labelled.readable(labelled.order[:_MAX_LABELLED], method.pass_size):
-                views = (
-                    self.detect(model, batch, mirror=True),
-                    self.detect(model, batch, self.scale),
-                )
-                records += batch
-                own += [fuse(both) for both in zip(*views)]
-        self.outside.calibrate(records, own)
+        return lambda scale, mirror: list(on_sample(self.statistics, scale, mirror))

@@ -16,7 +16,8 @@ logger = logging.getLogger(__name__)
 
 def cached_detections(teacher: Teacher, image: Tensor, file_name: str) -> Instances | None:
     """`teacher.detect(image, file_name)` on the CPU, computed once for an image's pixels."""
-    digest = hashlib.sha256(f"{teacher.fingerprint} {list(image.shape)}".encode())
+    settings = f"{teacher.fingerprint} {teacher.bfloat16} {list(image.shape)}"
+    digest = hashlib.sha256(settings.encode())
     digest.update(image.contiguous().numpy().data)
     path = cache_folder() / "detections" / f"{digest.hexdigest()[:32]}.npy"
     size = (image.shape[1], image.shape[2])

@@ -18,8 +18,14 @@ from sfod.errors import SfodError, some
 from sfod.methods.teachers.class_matching import match_by_name, match_by_overlap, translate
 from sfod.methods.teachers.detection_cache import cached_detections
 from sfod.methods.teachers.outside_teacher import Teacher, TeacherUnavailable
-from sfod.methods.teachers.weighting import estimate_weights, fit_weights, fuse_weighted
-from sfod.progress import console, track
+from sfod.methods.teachers.weighting import (
+    count_missed,
+    estimate_weights,
+    fit_weights,
+    fuse_weighted,
+)
+from sfod.modeling.fast.precision import uses_bfloat16
+from sfod.progress import track
 from sfod.registry import TEACHERS
 
 logger = logging.getLogger(__name__)
@@ -33,16 +39,18 @@ class Calibration:
         matches: its class -> the user's.
         by_overlap: those of its classes that were not matched by name.
         weights: its fraction of a vote with the detector, for each of the user's classes.
+        added: for each of them, its confident boxes on the sample that the detector had missed.
     """
 
     fingerprint: str
     matches: dict[int, int] = field(default_factory=dict)
     by_overlap: list[int] = field(default_factory=list)
     weights: list[float] = field(default_factory=list)
+    added: list[int] = field(default_factory=list)
 
 
 class OutsideTeachers(nn.Module):
-    """The teachers of `SFOD.TEACHERS`. Their calibration is saved with the run.
+    """The other detectors among `SFOD.TEACHERS`. Their calibration is saved with the run.
 
     Args:
         named: each teacher's registered name and arguments.
@@ -60,12 +68,15 @@ class OutsideTeachers(nn.Module):
         super().__init__()
         self.classes, self.num_classes, self.pixel_range = classes, num_classes, target.pixel_range
         self.teachers: dict[str, Teacher] = {}
+        offered = {
+            "device": cfg.MODEL.DEVICE,
+            "bfloat16": uses_bfloat16(cfg),
+            "target_files": target.files,
+        }
         for kind, arguments in named.items():
             failure = ""
             try:
-                self.teachers[kind] = TEACHERS.build(
-                    kind, arguments, device=cfg.MODEL.DEVICE, target_files=target.files
-                )
+                self.teachers[kind] = TEACHERS.build(kind, arguments, **offered)
             except TeacherUnavailable as error:
                 failure = str(error)
             if failure := max(comm.all_gather(failure)):  # every process has the same teachers
@@ -84,11 +95,6 @@ class OutsideTeachers(nn.Module):
             if self.teachers[kind].fingerprint != calibration.fingerprint:
                 raise SfodError(f"The teacher {self.teachers[kind].name} has since changed.")
         self.teachers = {kind: self.teachers[kind] for kind in self.calibrations}
-
-    def announce(self) -> None:
-        """Say who votes."""
-        names = ["the detector's own views", *(teacher.name for teacher in self.teachers.values())]
-        console.print(f"Teachers: {', '.join(names)}.")
 
     def _detect(self, kind: str, record: Input) -> Instances | None:
         """A teacher's detections in its own classes, in the pixels of the record's image."""
@@ -126,8 +132,13 @@ class OutsideTeachers(nn.Module):
             if labelled:
                 weights = fit_weights(labelled, known, weights)
             calibration.weights = weights.tolist()
+            calibration.added = (
+                count_missed(mine, theirs, self.num_classes) * (weights > 0)
+            ).tolist()
         for row in self.table()[1:]:
-            logger.info("Teacher %s, on the class %s, from its %s: weight %s.", *row)
+            logger.info(
+                "Teacher %s, on the class %s, from its %s: weight %s, %s boxes added.", *row
+            )
 
     def join(self, record: Input, own: Instances) -> Instances:
         """The detector's detections `own` on an image, fused with the teachers'."""
@@ -144,12 +155,14 @@ class OutsideTeachers(nn.Module):
         for kind, calibration in self.calibrations.items():
             teacher = self.teachers[kind]
             if not calibration.matches:
-                rows.append([teacher.name, "all", "no class matches", "0.00"])
+                rows.append([teacher.name, "all", "no class matches", "0.00", "0"])
             for own in sorted(set(calibration.matches.values())):
                 theirs = [x for x, matched in calibration.matches.items() if matched == own]
                 names = some(teacher.classes[x] for x in theirs)
                 if theirs[0] in calibration.by_overlap:
                     names += " (by overlap)"
                 name = self.classes[own] if self.classes else str(own)
-                rows.append([teacher.name, name, names, f"{calibration.weights[own]:.2f}"])
-        return [["teacher", "your class", "its classes", "weight"], *rows] if rows else []
+                figures = [f"{calibration.weights[own]:.2f}", str(calibration.added[own])]
+                rows.append([teacher.name, name, names, *figures])
+        heading = ["teacher", "your class", "its classes", "weight", "boxes added"]
+        return [heading, *rows] if rows else []

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from detectron2.structures import Boxes, Instances
-from torch import Tensor
+from torch import Tensor, nn
 
 from sfod.config.checks import MIN_SCORE
 from sfod.errors import SfodError
 from sfod.methods.teachers.outside_teacher import Teacher, TeacherUnavailable
 from sfod.modeling.fast import accelerate
+from sfod.modeling.fast.precision import run_in_float32
 from sfod.progress import console
 from sfod.registry import TEACHERS
 
@@ -31,11 +32,16 @@ class HuggingFaceTeacher(Teacher):
     """
 
     def __init__(
-        self, device: str, model: str = DEFAULT_MODEL, short_side: int = 540, optional: bool = False
+        self,
+        device: str,
+        model: str = DEFAULT_MODEL,
+        short_side: int = 540,
+        optional: bool = False,
+        bfloat16: bool = False,
     ) -> None:
         if short_side < 32:
             raise ValueError("short_side must be at least 32")
-        self.name, self.device = str(model), device
+        self.name, self.device, self.bfloat16 = str(model), torch.device(device), bfloat16
         try:
             self.model, self.processor = _load(self.name)
         except (OSError, ValueError) as error:
@@ -47,7 +53,7 @@ class HuggingFaceTeacher(Teacher):
         names = self.model.config.id2label
         self.classes = [names.get(index, "") for index in range(max(names) + 1)]
         self.fingerprint = self._digest()
-        accelerate(self.model)
+        _prepare(self.model)
         self.model.eval().to(device, memory_format=torch.channels_last)
 
     def _digest(self) -> str:
@@ -63,7 +69,8 @@ class HuggingFaceTeacher(Teacher):
         inputs = self.processor(
             images=image, input_data_format="channels_first", return_tensors="pt"
         )
-        outputs = self.model(**inputs.to(self.device))
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
+            outputs = self.model(**inputs.to(self.device))
         (found,) = self.processor.post_process_object_detection(outputs, MIN_SCORE, [size])
         return Instances(
             size,
@@ -71,6 +78,18 @@ class HuggingFaceTeacher(Teacher):
             scores=found["scores"],
             pred_classes=found["labels"],
         )
+
+
+def _prepare(model: nn.Module) -> None:
+    """Give a model faster layers, and keep its box and class heads in float32."""
+    accelerate(model)
+    for name, layer in list(model.named_modules()):
+        if type(layer).__name__.endswith("FrozenBatchNorm2d"):  # PyTorch's takes one pass
+            state = layer.state_dict()
+            model.set_submodule(name, norm := nn.BatchNorm2d(len(state["weight"])))
+            norm.load_state_dict(state, strict=False)
+        elif isinstance(layer, nn.Linear) and any(x in name for x in ("bbox", "class", "score")):
+            run_in_float32(layer)
 
 
 def _load(name: str) -> tuple[Any, Any]:

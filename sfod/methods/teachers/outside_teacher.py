@@ -16,11 +16,13 @@ class Teacher:
         classes: the names of its classes.
         fingerprint: changes whenever its detections could. If it is not empty, the detections are
             cached under it and the image's pixels.
+        bfloat16: whether it computes in that precision. Those detections are cached apart.
     """
 
     name: str
     classes: Sequence[str]
     fingerprint: str = ""
+    bfloat16: bool = False
 
     def detect(self, image: Tensor, file_name: str) -> Instances | None:
         """The detections on an image [3, H, W] of uint8 RGB, in its pixels.

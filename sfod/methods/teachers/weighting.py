@@ -35,6 +35,16 @@ def recall(found: Sequence[Instances], reference: Sequence[Instances], num_class
     return (hits + _PRIOR_BOXES * overall) / (boxes + _PRIOR_BOXES)
 
 
+def count_missed(own: Sequence[Instances], theirs: Sequence[Instances], num_classes: int) -> Tensor:
+    """[K]: how many of a teacher's confident boxes match no confident box of the detector."""
+    counts = torch.zeros(num_classes, dtype=torch.long)
+    for both in zip(own, theirs, strict=True):
+        mine, other = (found[found.scores >= CONFIDENT_SCORE] for found in both)
+        missed = ~matches(other, mine).any(dim=1)
+        counts += other.pred_classes[missed].bincount(minlength=num_classes)
+    return counts
+
+
 def estimate_weights(
     own: Sequence[Instances], theirs: Sequence[Instances], known: Sequence[int], num_classes: int
 ) -> Tensor:

@@ -1,4 +1,4 @@
-"""The parts of a model that stay in float32 under autocast.
+"""Mixed precision, and the parts of a model that stay in float32 under it.
 
 bfloat16 has 8 significant bits. It would move a box's x = 1101 to 1104, and it would round away
 small differences between logits that share a large bias.
@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from detectron2.config import CfgNode
 from detectron2.layers import DeformConv, ModulatedDeformConv
 from detectron2.modeling.poolers import ROIPooler
 from torch import Tensor, nn
@@ -26,6 +27,22 @@ _OUTPUT_LAYERS = (
 )
 
 
+def uses_bfloat16(cfg: CfgNode) -> bool:
+    """Whether training and labelling do."""
+    if cfg.SFOD.PRECISION != "auto":
+        return cfg.SFOD.PRECISION == "bfloat16"
+    if cfg.MODEL.DEVICE.startswith("cuda"):
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return cfg.MODEL.DEVICE == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def autocast(cfg: CfgNode) -> torch.autocast:
+    """The precision of training and labelling."""
+    kind = torch.device(cfg.MODEL.DEVICE).type
+    # A cast cached by a pass without gradient would cut the graph of a later one.
+    return torch.autocast(kind, torch.bfloat16, enabled=uses_bfloat16(cfg), cache_enabled=False)
+
+
 def keep_float32(model: nn.Module) -> None:
     """Make a model's output layers, RoI pooling and deformable convolutions ignore autocast."""
     for name, layer in model.named_modules():
@@ -34,7 +51,12 @@ def keep_float32(model: nn.Module) -> None:
         elif isinstance(layer, DEFORMABLE):
             layer.forward = partial(_deform_in_float32, layer)
         elif isinstance(layer, nn.Linear | nn.Conv2d) and name.split(".")[-1] in _OUTPUT_LAYERS:
-            layer.forward = partial(_in_float32, layer)  # type: ignore[method-assign]
+            run_in_float32(layer)
+
+
+def run_in_float32(layer: nn.Module) -> None:
+    """Make a layer with one input ignore autocast."""
+    layer.forward = partial(_in_float32, layer)
 
 
 def _pool_in_float32(pooler: nn.Module, inputs: tuple[list[Tensor], Any]) -> tuple[Any, Any]:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
@@ -19,6 +20,7 @@ from sfod.modeling.adapters import DetectorPass, Pass, Passes
 from sfod.modeling.adapters.rcnn import dense_heads
 from sfod.modeling.build import adapter_for, build_plain, load_strictly
 from sfod.modeling.fast import accelerate
+from sfod.modeling.fast.precision import autocast
 from sfod.modeling.layers import attach, layers_of
 from sfod.modeling.meta_arch.foreign_trainer import ForeignTrainerSupport
 from sfod.modeling.meta_arch.head_distillation import HeadDistillation
@@ -53,6 +55,7 @@ class Learner(nn.Module):
         needs: what the losses need, each with the name of one loss that needs it.
         taught: whether a step's rows come with the teacher's predictions.
         progress: the fraction of the run's steps that is done.
+        autocast: makes a context with the precision of `SFOD.PRECISION`.
     """
 
     default_recipe: ClassVar[str] = ""  # gives the components where the config names no loss
@@ -74,6 +77,7 @@ class Learner(nn.Module):
             key for key in self.student.state_dict() if not key.startswith(training_only)
         ]
         self.progress = 0.0
+        self.autocast = partial(autocast, cfg)
         self.rois = sfod.ROIS or cfg.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE
         self.committee_size = sfod.COMMITTEE_SIZE
         self.batch_statistics = sfod.NORM.BATCH_STATISTICS

@@ -1,0 +1,97 @@
+"""Tracing a detector into each format, and running the result."""
+
+import io
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sfod.modeling.adapters.detector import boxes_only
+
+OUTPUTS = ("boxes", "scores", "classes")
+_OPSET = 16  # the first whose RoIAlign has detectron2's half-pixel offset
+
+Runner = Callable[[Tensor], Sequence[Tensor]]
+
+
+class TensorDetector(nn.Module):
+    """From one image [3, H, W] to boxes [n, 4], scores [n] and classes [n], best first."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        inputs = [{"image": image}]
+        if hasattr(self.model, "roi_heads"):
+            with boxes_only(self.model.roi_heads):
+                (found,) = self.model.inference(inputs, do_postprocess=False)
+        else:
+            found = self.model(inputs)[0]["instances"]
+        # Tracing would fix the image's size in detectron2's own post-processing.
+        size = torch._shape_as_tensor(image)[1:].flip(0).repeat(2).to(image)
+        boxes = found.pred_boxes.tensor.clamp(min=0).minimum(size)
+        kept = ((boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])).nonzero()[:, 0]
+        return boxes[kept], found.scores[kept], found.pred_classes[kept]
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    """Tracing warns of every check in detectron2. The result is tested on images instead."""
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _to_onnx(detector: TensorDetector, image: Tensor) -> bytes:
+    file: Any = io.BytesIO()
+    axes = {"image": {1: "height", 2: "width"}} | {name: {0: "detections"} for name in OUTPUTS}
+    with _tracing():
+        torch.onnx.export(
+            detector,
+            (image,),
+            file,
+            input_names=["image"],
+            output_names=OUTPUTS,
+            dynamic_axes=axes,
+            opset_version=_OPSET,
+            dynamo=False,
+        )
+    return file.getvalue()
+
+
+def _open_onnx(content: bytes) -> Runner:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3  # errors only
+    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+    return lambda image: list(map(torch.from_numpy, session.run(None, {"image": image.numpy()})))
+
+
+def _to_torchscript(detector: TensorDetector, image: Tensor) -> bytes:
+    file = io.BytesIO()
+    with _tracing():
+        torch.jit.save(torch.jit.trace(detector, (image,), check_trace=False), file)
+    return file.getvalue()
+
+
+def _open_torchscript(content: bytes) -> Runner:
+    return torch.jit.load(io.BytesIO(content))
+
+
+class Format(NamedTuple):
+    """A file's name, how its content is made from a detector and an image, and how that runs."""
+
+    file_name: str
+    convert: Callable[[TensorDetector, Tensor], bytes]
+    open: Callable[[bytes], Runner]
+
+
+FORMATS = {
+    "onnx": Format("model.onnx", _to_onnx, _open_onnx),
+    "torchscript": Format("model.ts", _to_torchscript, _open_torchscript),
+}
