@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from sfod.checkpoint.weights import read_weights
 from sfod.config.merge import lookup
 from sfod.config.yaml_files import read_recipe
 from sfod.data.readers.cityscapes import Cityscapes
+from sfod.data.video import writing_video
 from sfod.demo.scenes import write_cityscapes
 from sfod_cli import main
 
@@ -104,6 +106,14 @@ def write(path, content):
         Image.fromarray(content).save(path)
     else:
         path.write_bytes((content if isinstance(content, str) else json.dumps(content)).encode())
+    return path
+
+
+def write_video(path, frames):
+    """RGB images as an H.264 file of ten frames a second."""
+    with writing_video(path, Fraction(10)) as append:
+        for pixels in frames:
+            append(np.ascontiguousarray(pixels))
     return path
 
 

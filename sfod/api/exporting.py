@@ -25,6 +25,7 @@ from sfod.progress import console
 from sfod.verdict import VERDICT_FILE
 
 DESCRIPTION_FILE = "model.json"
+_MIN_COMPARED = 10  # boxes
 
 
 @reporting()
@@ -58,7 +59,7 @@ def export(
         if path.exists() or (described.exists() and read_json(described) != description):
             raise SfodError(f"{path.parent} already holds an export. Use another output folder.")
         content, compared = _convert(cfg, loaded, FORMATS[format])
-        if not compared:  # so look at the boxes that score too low to be given out
+        if compared < _MIN_COMPARED:  # so look at the boxes that score too low to be given out
             every_box = cfg.clone()
             for key in SCORE_THRESHOLDS:
                 merge(every_box, parse_pairs([key, 0.0])[0])

@@ -67,7 +67,8 @@ class Clip:
                 key_frames += packet.is_keyframe
             if not frames:
                 raise DamagedVideo(f"Cannot read the video {path}: it holds no frame.")
-            return cls(path, frames, key_frames, stream.average_rate or _USUAL_RATE)
+            rate = stream.average_rate or _USUAL_RATE
+            return cls(path, frames, key_frames, Fraction(rate.numerator, rate.denominator))
 
     def decode(
         self, only_key_frames: bool = False, wanted: Callable[[int], bool] = lambda number: True
@@ -77,7 +78,7 @@ class Clip:
         With `only_key_frames`, the others are neither decoded nor numbered.
         """
         with _video_stream(self.path) as stream:
-            stream.thread_type = "AUTO"
+            stream.codec_context.thread_type = "AUTO"
             if only_key_frames:
                 stream.codec_context.skip_frame = "NONKEY"
             start = float((stream.start_time or 0) * stream.time_base)
@@ -98,8 +99,8 @@ def writing_video(path: Path, rate: Fraction) -> Iterator[Callable[[np.ndarray],
         )
 
         def append(pixels: np.ndarray) -> None:
-            if not stream.codec_context.is_open:  # players need even sides
-                stream.height, stream.width = (side + side % 2 for side in pixels.shape[:2])
+            if not (codec := stream.codec_context).is_open:  # players need even sides
+                codec.height, codec.width = (side + side % 2 for side in pixels.shape[:2])
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
 
         yield append

@@ -5,8 +5,10 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
+from detectron2.modeling.roi_heads import cascade_rcnn
 from torch import Tensor, nn
 
 from sfod.modeling.adapters.detector import boxes_only
@@ -41,7 +43,9 @@ class TensorDetector(nn.Module):
 @contextmanager
 def _tracing() -> Iterator[None]:
     """Tracing warns of every check in detectron2. The result is tested on images instead."""
-    with torch.no_grad(), warnings.catch_warnings():
+    # A cascade scales its gradients by a Python function, which a file cannot hold.
+    unscaled = mock.patch.object(cascade_rcnn._ScaleGradient, "apply", lambda features, _: features)
+    with torch.no_grad(), warnings.catch_warnings(), unscaled:
         warnings.simplefilter("ignore")
         yield
 
@@ -55,7 +59,7 @@ def _to_onnx(detector: TensorDetector, image: Tensor) -> bytes:
             (image,),
             file,
             input_names=["image"],
-            output_names=OUTPUTS,
+            output_names=list(OUTPUTS),
             dynamic_axes=axes,
             opset_version=_OPSET,
             dynamo=False,

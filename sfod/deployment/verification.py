@@ -13,6 +13,7 @@ from sfod.errors import SfodError
 
 _BOX_TOLERANCE = 0.5  # pixels
 _SCORE_TOLERANCE = 0.005
+_TIE = 1e-5
 _MAX_UNMATCHED = 0.05  # of the boxes: rounding can tip a score over a cut, or a tie in NMS
 
 
@@ -30,7 +31,7 @@ def probe_images(cfg: CfgNode) -> list[Tensor]:
 
 @torch.no_grad()
 def verify(model: Any, exported: Runner, images: Sequence[Tensor]) -> int:
-    """Raise unless `exported` finds the `model`'s boxes. Returns how many were compared."""
+    """Raise unless `exported` finds the `model`'s boxes. Returns how many match."""
     total = 0
     for image in images:
         wanted = model([{"image": image}])[0]["instances"]
@@ -40,12 +41,16 @@ def verify(model: Any, exported: Runner, images: Sequence[Tensor]) -> int:
             & ((wanted.scores[:, None] - scores).abs() <= _SCORE_TOLERANCE)
             & (wanted.pred_classes[:, None] == classes)
         )
-        unmatched = max(int((~same.any(dim=axis)).sum()) for axis in (0, 1))
+        # Among boxes that tie for the last place, either model may keep any.
+        cut = wanted.scores.min() + _TIE if len(wanted) else 0
+        missing = ~same.any(dim=1) & (wanted.scores > cut)
+        extra = ~same.any(dim=0) & (scores > cut)
+        unmatched = int(max(missing.sum(), extra.sum()))
         if unmatched > _MAX_UNMATCHED * len(wanted) or (scores.diff() > 0).any():
             raise SfodError(
                 f"The exported model differs from the PyTorch model on an image of "
                 f"{image.shape[2]}×{image.shape[1]}: {unmatched} of {len(wanted)} boxes do not "
                 f"match. Nothing was written."
             )
-        total += len(wanted)
+        total += int(same.any(dim=1).sum())
     return total

@@ -37,7 +37,7 @@ def summarize(
             "labelled images": ", ".join(cfg.DATASETS.TRAIN) or "none",
             "unlabelled target": some(cfg.SFOD.TARGET, 20) or "none",
             "earlier runs": [
-                f"{run['method']} on {some(run['target'] or run['labelled'])}"
+                f"{run['method'] or 'training'} on {some(run['target'] or run['labelled'])}"
                 for run in outcome.weights.lineage[:-1]
             ]
             or "none recorded",

@@ -7,6 +7,7 @@ import numpy as np
 from sfod.verdict.evidence import Evidence
 
 THRESHOLDS = np.arange(5, 100) / 100
+_MIN_DETECTIONS = 5
 
 
 def _pooled(evidence: Evidence, label: int) -> Sequence[int]:
@@ -17,10 +18,13 @@ def _pooled(evidence: Evidence, label: int) -> Sequence[int]:
 def matching_threshold(evidence: Evidence, label: int, old: float) -> float:
     """The threshold at which the adapted model has as many false positives as the source at `old`.
 
-    Of those that come equally close without exceeding that number, it is the nearest to `old`.
+    Of those that come equally close without exceeding that number, it is the nearest to `old`. A
+    source model that finds next to nothing has no operating point to match, and `old` stays.
     """
     labels = _pooled(evidence, label)
-    _, (allowed,) = evidence.source.by_threshold(labels, evidence.weights, np.array([old]))
+    (right,), (allowed,) = evidence.source.by_threshold(labels, evidence.weights, np.array([old]))
+    if right + allowed < _MIN_DETECTIONS:
+        return old
     _, false = evidence.adapted.by_threshold(labels, evidence.weights, THRESHOLDS)
     most = false[false <= allowed + 1e-6].max(initial=false[-1])
     return _nearest(THRESHOLDS[np.isclose(false, most)], old)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from unittest import mock
 
+import pytest
 import torch
 from support import ROOT, TINY, results_of, run, write
 
@@ -106,3 +107,12 @@ def test_a_mistyped_need_is_refused(adapt, capsys):
     with mock.patch.dict(sfod.LOSSES, mistyped=Mistyped):
         adapt("SFOD.LOSSES.mistyped", "{}", status=1)
     assert "unknown need 'techer'. Did you mean" in capsys.readouterr().err
+
+
+def test_registering_again_replaces_only_ones_own_component():
+    with mock.patch.dict(sfod.VIEWS):
+        sfod.VIEWS.register("twice")(lambda image: 1)
+        sfod.VIEWS.register("twice")(lambda image: 2)
+        assert sfod.VIEWS.build("twice", {})(None) == 2
+        with pytest.raises(sfod.SfodError, match="already registered"):
+            sfod.VIEWS.register("blur")(lambda image: image)

@@ -1,6 +1,7 @@
 """The default method: its statistics, its labels and its draws."""
 
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from PIL import Image
 from support import TINY, changed, detections, run, trained_of, weights_of, write
 
 from sfod.checkpoint.weights import load_model, read_weights
-from sfod.config import training_config
+from sfod.config import adaptation_config, training_config
 from sfod.data.loader import Draw, Loader, PseudoLabeledLoader
 from sfod.data.views import Focus
 from sfod.engine.alarms import Alarms
@@ -25,10 +26,12 @@ from sfod.methods.default.statistics import (
     invents_boxes,
 )
 from sfod.methods.default.teacher import choose_scale
+from sfod.methods.teachers import own_teachers
 from sfod.modeling.adapters import RCNNPass
-from sfod.modeling.detection_losses import scored_targets
+from sfod.modeling.detection_losses import sample_rois, scored_targets
 from sfod.modeling.fusion import fuse
 from sfod.modeling.norms.batch_norm import rebase, statistics_layers
+from sfod.solver.schedule import count_steps
 
 
 def selection(folder):
@@ -64,6 +67,48 @@ def test_targets_are_the_matched_scores_with_the_rest_background():
     assert probs.flatten().tolist() == pytest.approx([0.6, 0.2, 0.2, 0, 0, 1])
     assert wanted.tolist() == [[0, 0, 10, 10], [0, 0, 30, 30]]
     assert scored_targets(boxes, detections(), 2)[0].tolist() == [[0, 0, 1]] * 2
+
+
+def test_rois_are_sampled_as_detectron2_does_and_spare_ignored_regions():
+    on_object, ignored, background = [0.0, 0, 10, 10], [20.0, 0, 30, 10], [40.0, 0, 50, 10]
+    proposals = torch.tensor([on_object, ignored, background] * 9)
+    rois = sample_rois(proposals, proposals[:1], proposals[1:2], 8, 0.25)
+    assert rois.tolist() == [on_object] * 2 + [background] * 6
+
+
+@pytest.mark.parametrize(
+    "settings, images, steps",
+    [
+        ([], 20, 100),
+        ([], 1000, 500),
+        ([], 10**5, 600),
+        (["SOLVER.IMS_PER_BATCH", 8], 1000, 250),
+        (["SOLVER.MAX_ITER", 600], 20, 600),
+    ],
+)
+def test_the_schedule_follows_the_images_unless_it_is_given(settings, images, steps):
+    assert count_steps(adaptation_config(TINY, "default", settings)[0], images) == steps
+
+
+def test_early_stages_take_a_higher_learning_rate(adapt):
+    groups = torch.load(adapt("SOLVER.MAX_ITER", 1) / "resume.pth")["optimizers"][0]["param_groups"]
+    assert groups[1]["lr"] == pytest.approx(3 * groups[0]["lr"]) and groups[0]["lr"] > 0
+
+
+def test_the_ema_teacher_votes_late_and_in_the_minority(monkeypatch):
+    monkeypatch.setattr(own_teachers, "detect", lambda run: [detections([0, 0, 9, 9, 0.8, 1])])
+    record = {"detections": detections([0, 0, 9, 9, 0.4, 0])}
+    for progress, scores in [(0.7, [0.4]), (0.8, [0.3, 0.2])]:
+        own_teachers.EmaTeacher().join(mock.MagicMock(progress=progress), [record])
+        assert record["detections"].scores.tolist() == pytest.approx(scores)
+
+
+@pytest.mark.parametrize("teacher", ["ema", "views"])
+def test_each_own_teacher_changes_what_is_learnt(adapt, sound, teacher):
+    common = ["SOLVER.MAX_ITER", 4, "SFOD.GUARD", False]
+    with_it = adapt(*common, weights=sound)
+    without = adapt(*common, f"SFOD.TEACHERS.{teacher}", "null", weights=sound, output="without")
+    assert changed(weights_of(with_it), weights_of(without))
 
 
 def test_fixed_labels_follow_the_loaders_flips_and_sizes(tmp_path):
@@ -233,7 +278,10 @@ def test_dehazing_undoes_the_scattering_model():
     assert all(dehaze(torch.full((3, 1, 5), x)).eq(x).all() for x in (0.0, 255.0))
 
 
-def test_a_folded_detector_makes_up_for_lost_contrast(adapt, folded, pale):
+def test_a_folded_detector_makes_up_for_lost_contrast(adapt, folded, clear, tmp_path):
+    pale = tmp_path / "pale"
+    for index, path in enumerate(sorted(clear.rglob("*.png"))):
+        write(pale / f"{index}.png", np.array(Image.open(path)) // 2 + 58)
     frozen = ["MODEL.RESNETS.NORM", "FrozenBN", "SFOD.SURVEY_IMAGES", 12, "SOLVER.MAX_ITER", 0]
     assert "times less contrast" in selection(adapt(*frozen, weights=folded, images=pale))
 

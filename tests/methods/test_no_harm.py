@@ -11,7 +11,7 @@ from support import TINY, changed, results_of, run, tasks_of, trained_of, weight
 import sfod
 from sfod.config import adaptation_config, recipe_names
 from sfod.data.duplicates import Gallery, thumbnail
-from sfod.methods import Domains, build_method
+from sfod.methods import Consensus, Domains, build_method
 from sfod.methods.guard import SOURCE, Candidates, Guard, required_score
 
 FOOTAGE = Generated()
@@ -21,6 +21,14 @@ def foggy(shot):
     return Shot(shot.pixels // 4 + 150, shot.objects)
 
 
+def noisy_fog(split, count):
+    """A shift that norm statistics undo only in part."""
+    random = np.random.default_rng(0)
+    for shot in map(foggy, islice(FOOTAGE.ordinary(split), count)):
+        pixels = shot.pixels + random.normal(0, 14, shot.pixels.shape)
+        yield Shot(pixels.clip(0, 255).astype(np.uint8), shot.objects)
+
+
 @pytest.fixture(scope="module")
 def targets(tmp_path_factory):
     """Writes a labelled target on first use, and returns its folder."""
@@ -28,7 +36,8 @@ def targets(tmp_path_factory):
     shots = {
         "clear": islice(FOOTAGE.ordinary("train"), 60),
         "fog": map(foggy, islice(FOOTAGE.ordinary("train"), 60)),
-        "fog_val": map(foggy, islice(FOOTAGE.ordinary("val"), 80)),
+        "noisy": noisy_fog("train", 60),
+        "noisy_val": noisy_fog("val", 80),
         "fixed": islice(FOOTAGE.fixed_cameras("train", 21), 170),
         "empty": islice(FOOTAGE.empty("train"), 30),
         "twins": (
@@ -70,6 +79,15 @@ def test_the_latest_candidate_that_is_good_enough_is_kept():
     assert candidates.best_step == 2 and collapsed == [False] * 4 + [True]
     worse = Candidates({SOURCE: 60})
     assert not worse.consider(0, 57, {}, network) and worse.best_step == SOURCE
+
+
+def test_a_candidate_must_keep_each_class_and_an_untrained_one_the_score():
+    candidates, network = Candidates({SOURCE: 40}, {0: 60, 2: 20}), torch.nn.Linear(1, 1)
+    candidates.consider(0, 39.9, {0: 60, 2: 20}, network)
+    candidates.consider(1, 50, {0: 90, 2: 14.9}, network)
+    assert candidates.best_step == SOURCE
+    candidates.consider(2, 50, {0: 90, 2: 15}, network)
+    assert candidates.best_step == 2
 
 
 def test_near_duplicates_allow_for_noise_and_shake_but_not_for_a_new_object():
@@ -177,6 +195,23 @@ def test_neither_held_out_images_nor_their_near_duplicates_train(guarded, method
     assert {index // 2 for index in seen} == set(range(40)) - scenes
 
 
+def test_labelled_images_train_and_are_not_held_out(guarded, targets, monkeypatch):
+    folder, shown = targets("clear"), {}
+    monkeypatch.setattr(
+        Consensus,
+        "after_step",
+        lambda method, *_: shown.update(draws=method.loaders()[-1].draws),
+    )
+    output, _ = guarded("clear", "--labels", f"{folder}/labels.json[:30%]", *SHORT)
+    true = [draw for draw in shown["draws"] if draw.true_labels]
+    assert len(true) == len(shown["draws"]) / 2 and all(
+        (x.detections.scores == 1).all() for x in true
+    )
+    files = sorted(map(str, (folder / "images").iterdir()))
+    held_out = torch.load(output / "resume.pth")["guard"]["sample"]["held_out"]
+    assert len(held_out) > 6 and not {files[i] for i in held_out} & {draw.file for draw in true}
+
+
 def test_a_guarded_run_resumes_to_the_same_choice(guarded, monkeypatch):
     settings = [*SHORT, "SOLVER.CHECKPOINT_PERIOD", 4]
     whole, selection = guarded("fog", *settings, output="whole")
@@ -190,9 +225,9 @@ def test_a_guarded_run_resumes_to_the_same_choice(guarded, monkeypatch):
 
 
 def test_training_raises_ap_beyond_the_statistics_step(guarded, targets):
-    scored = ["--dataset", targets("fog_val")]
-    (start,) = results_of(guarded("fog", *scored, "SOLVER.MAX_ITER", 0)[0]).values()
-    (trained,) = results_of(guarded("fog", *scored, "--resume")[0]).values()
+    scored = ["--dataset", targets("noisy_val")]
+    (start,) = results_of(guarded("noisy", *scored, "SOLVER.MAX_ITER", 0)[0]).values()
+    (trained,) = results_of(guarded("noisy", *scored, "--resume")[0]).values()
     assert trained["AP50"] > start["AP50"] + 1 > start["source"]["AP50"] + 10
 
 
