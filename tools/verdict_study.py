@@ -3,9 +3,9 @@
 
     tools/verdict_study.py BENCHMARK [SHIFT ...]
 
-It needs the runs of `tools/results.py BENCHMARK '[fn]*/default' '[fn]*/no_teacher'`, and takes the
+It needs the runs of `tools/results.py BENCHMARK '[fn]*/default'`, and takes the
 held-out images and the teachers' boxes from each shift's default run. The true gain is over person,
-car and truck, on half of the val frames. Finished pairs are kept in output/results/verdicts.
+car and truck, on 40% of the val frames. Finished pairs are kept in output/results/verdicts.
 """
 
 import json
@@ -58,6 +58,7 @@ def variants(shift: str, source: State, adabn: State) -> Iterator[tuple[str, Sta
 
     default = result(f"{shift}/default")
     yield "a third of the target's statistics", blend(source, adabn, 1 / 3)
+    yield "two thirds of them", blend(source, adabn, 2 / 3)
     yield "AdaBN", adabn
     yield "the default method", default
     yield "half way to it", blend(source, default, 0.5)
@@ -65,7 +66,6 @@ def variants(shift: str, source: State, adabn: State) -> Iterator[tuple[str, Sta
     for strength in (0.1, 0.2):
         yield f"the default method, damaged by {strength}", damage(default, strength)
         yield f"the source model, damaged by {strength}", damage(source, strength)
-    yield "without an outside teacher", result(f"{shift}/no_teacher")
 
 
 def study(models: Path, shift: str) -> Iterator[dict[str, Any]]:
@@ -75,7 +75,7 @@ def study(models: Path, shift: str) -> Iterator[dict[str, Any]]:
     settings = ["SFOD.CLASSES", CLASSES, "SFOD.TARGET", [target]]
     cfg, start, _ = open_model(config, "default", settings, weights)
     learner, domains = build_learner(cfg, load_model(cfg, start)).eval(), open_domains(cfg, CLASSES)
-    network, labels = learner.student, open_labels(cfg, f"{val}[:50%]", CLASSES)
+    network, labels = learner.student, open_labels(cfg, f"{val}[:40%]", CLASSES)
     guard = read_file(OUTPUT / shift / "default" / RESUME_FILE)["guard"]
     held_out, fused = guard["sample"]["held_out"], unpack(guard["labels"])
     files = [domains.deployed.files[index] for index in held_out]

@@ -93,9 +93,18 @@ class Candidates:
     collapses: int = 0
 
     def consider(
-        self, step: int, score: float, by_class: Mapping[int, float], network: Any
+        self,
+        step: int,
+        score: float,
+        by_class: Mapping[int, float],
+        network: Any,
+        strict: bool = False,
     ) -> bool:
-        """Record a candidate, and keep it if it is good enough. Returns whether it collapsed."""
+        """Record a candidate, and keep it if it is good enough. Returns whether it collapsed.
+
+        Args:
+            strict: it must also score at least as high as the source model.
+        """
         highest = max(self.scores.values())
         self.scores[step] = score
         keeps_classes = all(
@@ -103,7 +112,7 @@ class Candidates:
             for label, ap in self.source_by_class.items()
         )
         required = required_score(self.scores[SOURCE], highest, self.collapses > 0)
-        if step == 0:  # it has learnt nothing from the teachers that would excuse a lower score
+        if strict:
             required = max(required, self.scores[SOURCE])
         if keeps_classes and score >= required:
             self.best, self.best_step = copy_state(network), step
@@ -209,7 +218,10 @@ class Guard:
 
     def _consider(self, step: int) -> bool:
         exported = self.model.exported
-        return self.candidates.consider(step, *self._score(exported, step), exported)
+        # An untrained model has learnt nothing that would excuse a lower score, unless it is the
+        # default method's teacher, whose statistics have already won by flip consistency.
+        strict = step == 0 and not isinstance(self.method, Consensus)
+        return self.candidates.consider(step, *self._score(exported, step), exported, strict)
 
     def groundwork(self) -> Iterator[None]:
         """Restrict the target's loader to images that are no near-duplicates of held-out ones.

@@ -83,7 +83,7 @@ def test_the_latest_candidate_that_is_good_enough_is_kept():
 
 def test_a_candidate_must_keep_each_class_and_an_untrained_one_the_score():
     candidates, network = Candidates({SOURCE: 40}, {0: 60, 2: 20}), torch.nn.Linear(1, 1)
-    candidates.consider(0, 39.9, {0: 60, 2: 20}, network)
+    candidates.consider(0, 39.9, {0: 60, 2: 20}, network, strict=True)
     candidates.consider(1, 50, {0: 90, 2: 14.9}, network)
     assert candidates.best_step == SOURCE
     candidates.consider(2, 50, {0: 90, 2: 15}, network)

@@ -11,7 +11,7 @@ from sfod.data.views import CONFIDENT_SCORE
 from sfod.methods.default.agreement import consensus_ap
 from sfod.modeling.fusion import fuse, matches
 
-_SCALE = 0.75
+_SCALE = 1.2
 _MAX_WEIGHT = 0.45  # without labels, a teacher alone cannot make a box confident
 _MIN_WEIGHT = 0.05  # under it a teacher is not worth running
 _PRIOR_BOXES = 3
@@ -19,11 +19,16 @@ _PRIOR_LABELS = 30
 _GRID = [x / 10 for x in range(9)]
 
 
-def recall(found: Sequence[Instances], reference: Sequence[Instances], num_classes: int) -> Tensor:
-    """[K]: the mean score that `found` gives to the confident boxes of `reference`; 0 for a miss.
+def recall(
+    found: Sequence[Instances], reference: Sequence[Instances], num_classes: int
+) -> tuple[Tensor, Tensor]:
+    """The mean score that `found` gives to the confident boxes of `reference`; 0 for a miss.
 
-    A box counts as its squared score. Each class's mean is shrunk towards that over all classes,
-    as if 3 more boxes had that value.
+    A box counts as its squared score.
+
+    Returns:
+        Each class's mean [K], and that over all classes. The first is shrunk towards the second,
+        as if 3 more boxes had that value.
     """
     hits, boxes = torch.zeros(num_classes), torch.zeros(num_classes)
     for detections, truth in zip(found, reference, strict=True):
@@ -32,7 +37,7 @@ def recall(found: Sequence[Instances], reference: Sequence[Instances], num_class
         hits.index_add_(0, truth.pred_classes, scores * truth.scores.square())
         boxes.index_add_(0, truth.pred_classes, truth.scores.square())
     overall = hits.sum() / (boxes.sum() + 1)
-    return (hits + _PRIOR_BOXES * overall) / (boxes + _PRIOR_BOXES)
+    return (hits + _PRIOR_BOXES * overall) / (boxes + _PRIOR_BOXES), overall
 
 
 def count_missed(own: Sequence[Instances], theirs: Sequence[Instances], num_classes: int) -> Tensor:
@@ -51,13 +56,17 @@ def estimate_weights(
     """A teacher's weights [K] without labels; 0 on the classes that are not `known` to it.
 
     A teacher is credible if it finds the objects that the detector is sure of, and it is useful if
-    the detector misses objects that the teacher is sure of:
+    the detector misses objects that the teacher is sure of. In one class alone, those may as well
+    be the teacher's mistakes, so the detector's misses over all classes count too. With the
+    `recall` r of a class and R of all classes:
 
-        weight = min(0.75 · recall(theirs, own) · (1 - recall(own, theirs)), 0.45)
+        weight = min(1.2 · r(theirs, own) · (1 - r(own, theirs)) · (1 - R(own, theirs)), 0.45)
     """
     is_known = torch.isin(torch.arange(num_classes), torch.tensor(known, dtype=torch.long))
     own = [found[is_known[found.pred_classes]] for found in own]
-    weights = _SCALE * recall(theirs, own, num_classes) * (1 - recall(own, theirs, num_classes))
+    credibility, _ = recall(theirs, own, num_classes)
+    found, found_overall = recall(own, theirs, num_classes)
+    weights = _SCALE * credibility * (1 - found) * (1 - found_overall)
     return weights.clamp(max=_MAX_WEIGHT) * (is_known & (weights >= _MIN_WEIGHT))
 
 
