@@ -32,8 +32,8 @@ class CudaError(AssertionError):
 def _tensors(value):
     if isinstance(value, torch.Tensor):
         yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, list | tuple):  # not dicts, such as the large memo of a deep copy
+        for item in value:
             yield from _tensors(item)
 
 
@@ -92,7 +92,7 @@ class _Rules(TorchFunctionMode):
 
     def check(self, name, args, kwargs):
         """Raise if CUDA would. Returns whether the result is on the GPU."""
-        operands = list(_tensors([args, kwargs]))
+        operands = list(_tensors([*args, *kwargs.values()]))
         on_host = [tensor for tensor in operands if not self.on_gpu(tensor)]
         if len(on_host) == len(operands):
             return False

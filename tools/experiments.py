@@ -24,7 +24,7 @@ _BRIEF = {"SOLVER.MAX_ITER": 20, "SFOD.SURVEY_IMAGES": 48}
 RECIPES: dict[str, dict[str, Any]] = {  # and how each is shortened; all run without the guard
     "adabn": {},
     "mean_teacher": _BRIEF | {"SOLVER.MAX_ITER": 40},
-    "soap": {"SOLVER.MAX_ITER": 50},
+    "soap": {},
     "tent": {},
     **dict.fromkeys(["shot", "rpl", "slr", "sentry", "s4t"], _BRIEF),
 }
@@ -32,7 +32,7 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "statistics_only": {"SOLVER.MAX_ITER": 0},
     "no_super_target": {"SFOD.VIEWS.super_target": None},
     "unbalanced": {"SFOD.METHOD.guarded.balance": 0.0},
-    "four_times": {"SOLVER.MAX_ITER": 400},
+    "no_ema_vote": {"SFOD.TEACHERS.ema": None},
 }
 _TERMS = {
     "image": "image_alignment",

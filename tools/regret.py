@@ -28,6 +28,7 @@ from sfod.engine.runtime import keep_freed_memory
 from sfod.methods import open_domains
 from sfod.methods.domains import open_labels
 from sfod.methods.guard import CHECKS
+from sfod.solver.schedule import count_steps
 
 _random = np.random.default_rng(0)
 SHIFTS: dict[str, tuple[Callable[[np.ndarray], np.ndarray], int]] = {  # and the harmful rate
@@ -66,7 +67,7 @@ def study(source: Path, folder: Path, shift: str, factor: int) -> list[float]:
             fit(own, weights, classes, open_domains(own, classes), resume=True)
         return output
 
-    steps = cfg.SOLVER.MAX_ITER
+    steps = count_steps(cfg, names["train"])
     guarded = run(f"guarded{factor}", steps, "SFOD.KEEP_PERIOD", steps // CHECKS)
     guard = read_file(guarded / RESUME_FILE)["guard"]["candidates"]
     files = [

@@ -54,7 +54,7 @@ def cell(recorded: dict[str, Any], shift: str, variant: str) -> str:
 
 
 def tables() -> list[str]:
-    """Each of `TABLES` in Markdown, without the rows and columns that have no figure."""
+    """Each of `TABLES` in Markdown, without the rows, columns and tables that have no figure."""
     recorded, texts = read_json(RECORD), []
     for variants in TABLES:
         shifts = [x for x in SHIFTS if any(cell(recorded, x, variant) for variant in variants)]
@@ -62,7 +62,8 @@ def tables() -> list[str]:
         for variant in variants:
             if any(cells := [cell(recorded, shift, variant) for shift in shifts]):
                 lines.append(f"| `{variant}` | {' | '.join(cells)} |")
-        texts.append("\n".join(lines))
+        if shifts:
+            texts.append("\n".join(lines))
     return texts
 
 

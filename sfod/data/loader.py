@@ -217,8 +217,8 @@ class Loader:
 
 
 def open_target(cfg: CfgNode) -> Loader:
-    """The images of `SFOD.TARGET`. Frames of its videos are written to `OUTPUT_DIR/frames`."""
-    frames = Path(cfg.OUTPUT_DIR, "frames").absolute()
+    """The images of `SFOD.TARGET`. Its videos' frames are written into the output folder."""
+    frames = Path(cfg.OUTPUT_DIR, "sampled_frames").absolute()
     named = (file for name in cfg.SFOD.TARGET for file in target_files(name, cfg.SFOD.DATASETS))
     # The output folder may lie among the images, and a resumed run must not take up its own frames.
     files = [file for file in named if not file.startswith(f"{frames}{os.sep}")]

@@ -158,7 +158,7 @@ def test_the_report_is_whole_and_keeps_names_as_text(adapt, capsys):
         "Precision-recall",
         "Mean target image",
         "Pseudo-label count",
-        "source: generated_",
+        '"name": "generated_',
         "AP50 &lt;i&gt;",
     ):
         assert part in page

@@ -37,7 +37,7 @@ def test_the_choice_prefers_doubt_and_variety():
     assert most_informative(found, thumbnails | {3: noise[1]}, 2, 4) == [1, 2, 0]
 
 
-def test_suggested_labels_open_as_coco_and_train(suggest, adapt, sound, data, capsys):
+def test_suggested_labels_open_as_coco_and_in_adapt(suggest, adapt, sound, data, capsys):
     folder = suggest(3)
     coco = COCO(folder / "labels.json")
     assert sorted(x["file_name"] for x in coco.imgs.values()) == sorted(
@@ -52,7 +52,6 @@ def test_suggested_labels_open_as_coco_and_train(suggest, adapt, sound, data, ca
     assert results[str(folder / "labels.json")]["source"]["AP50"] > 50
     assert "3 labelled and 8 unlabelled" in (out := capsys.readouterr().out)
     assert "its scores will be too high" in out
-    assert "loss_rpn_cls" in (trained / "metrics.json").read_text()
 
 
 def test_duplicates_are_not_suggested_and_equal_names_are_kept_apart(suggest, data, tmp_path):

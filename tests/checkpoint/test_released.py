@@ -57,4 +57,4 @@ def test_the_documented_extension_runs(release):
 
 def test_the_results_page_holds_the_recorded_figures():
     page = (ROOT / "docs/results.md").read_text(encoding="utf-8")
-    assert all(len(table.splitlines()) > 2 and table in page for table in tables())
+    assert tables() and all(table in page for table in tables())

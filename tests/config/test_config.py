@@ -43,7 +43,7 @@ def test_the_command_line_adds_changes_and_removes_components():
 
 def test_a_new_batch_size_rescales_what_was_not_given():
     cfg = adapting("SOLVER.IMS_PER_BATCH", "8")
-    assert (cfg.SOLVER.BASE_LR, cfg.SOLVER.MAX_ITER, cfg.SFOD.EMA) == approx((0.002, 100, 0.9801))
+    assert (cfg.SOLVER.BASE_LR, cfg.SOLVER.MAX_ITER, cfg.SFOD.EMA) == approx((0.002, 250, 0.9801))
     cfg = adapting("SOLVER.BASE_LR", "0.5", "SOLVER.IMS_PER_BATCH", "2", "SOLVER.MAX_ITER", "9")
     assert (cfg.SOLVER.BASE_LR, cfg.SOLVER.MAX_ITER, cfg.SFOD.EMA) == approx((0.5, 9, 0.99**0.5))
     assert adapting("SOLVER.IMS_PER_BATCH", 16, method="tent").SOLVER.BASE_LR == approx(0.0005)
@@ -54,10 +54,10 @@ def test_a_longer_default_run_takes_smaller_steps_unless_they_are_given():
         cfg = adapting(*overrides, method=method)
         return cfg.SOLVER.BASE_LR, cfg.SFOD.EMA
 
-    assert pace() == pace("SOLVER.MAX_ITER", 50) == (0.0002, 0.99)
-    assert pace("SOLVER.MAX_ITER", "400") == approx((0.0001, 0.997491))
-    assert pace("SOLVER.MAX_ITER", 100, "SOLVER.IMS_PER_BATCH", 16) == approx((0.0002, 0.99))
-    assert pace("SOLVER.MAX_ITER", 400, "SOLVER.BASE_LR", 0.5, "SFOD.EMA", 0.9) == (0.5, 0.9)
+    assert pace() == pace("SOLVER.MAX_ITER", 50) == (0.0001, 0.99)
+    assert pace("SOLVER.MAX_ITER", "2400") == approx((0.00005, 0.997491))
+    assert pace("SOLVER.MAX_ITER", 600, "SOLVER.IMS_PER_BATCH", 16) == approx((0.0001, 0.99))
+    assert pace("SOLVER.MAX_ITER", 2400, "SOLVER.BASE_LR", 0.5, "SFOD.EMA", 0.9) == (0.5, 0.9)
     assert pace("SOLVER.MAX_ITER", 9999, method="soap") == pace(method="soap")
 
 

@@ -54,7 +54,7 @@ def test_an_unsupported_key_is_refused_for_a_run_but_passes_in_a_models_file(key
     for attempt in attempts:
         with pytest.raises(SfodError, match=f"does not support {key}"):
             attempt()
-    assert adaptation_config(given, "default")[0].SOLVER.MAX_ITER == 100
+    assert adaptation_config(given, "default")[0].SOLVER.MAX_ITER == 600
 
 
 @pytest.mark.parametrize(
@@ -87,8 +87,8 @@ def test_commands_that_train_nothing_refuse_training_keys(source, fog, tmp_path,
     run("evaluate", *model[4:], "--dataset", "x", "--predictions", "p.json", "SEED", 1, status=1)
     assert capsys.readouterr().err.count("would have no effect") == 4
     with pytest.raises(SystemExit):
-        run("predict", *model, "--images", fog, "--images", "other")
-    assert "--images is given twice" in capsys.readouterr().err
+        run("predict", *model, "--images", fog, "--output", "other")
+    assert "--output is given twice" in capsys.readouterr().err
 
 
 def test_bias_settings_reach_the_optimiser():

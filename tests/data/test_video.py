@@ -92,7 +92,7 @@ def test_predict_writes_every_frames_boxes_and_a_drawn_video(sound, scenes, tmp_
     with av.open(tmp_path / "out/videos/a.mp4.mp4") as drawn:
         stream = drawn.streams.video[0]
         assert (stream.frames, stream.average_rate) == (7, Fraction(10))
-        assert (stream.height, stream.width) == image_size(still)
+        assert (stream.codec_context.height, stream.codec_context.width) == image_size(still)
 
 
 def test_only_damaged_footage_is_an_error(adapt, tmp_path, capsys):

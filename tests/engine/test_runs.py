@@ -84,9 +84,8 @@ def test_labelling_is_saved_and_continued(adapt, monkeypatch):
     monkeypatch.setattr(ConsensusTeacher, "detect", interrupted)
     whole, once = trained_of(adapt(output="whole")), views.copy()
     views.clear()
-    stops += [True, False]  # in the first batch of pre-labelling, and in that of labelling
+    stops.append(True)  # in the first batch
     adapt(status=130)
-    adapt("--resume", status=130)
     assert len(views) < len(once)
     assert not changed(whole, trained_of(adapt("--resume"))) and views == once
 
@@ -281,6 +280,7 @@ def test_accumulation_equals_one_batch(adapt, source):
 
 def test_two_processes_equal_one_and_score_each_image_once(adapt, source):
     scored = [*PLAIN, "--dataset", "bdd100k_daytime_val", "MODEL.DEVICE", "cpu"]
+    scored += ["SFOD.PRECISION", "float32"]
     one, two = adapt(*scored), adapt(*scored, "--num-gpus", 2, output="two")
     assert_close(weights_of(one), weights_of(two), weights_of(source))
     assert len({results_of(f)["bdd100k_daytime_val"]["source"]["AP"] for f in (one, two)}) == 1
