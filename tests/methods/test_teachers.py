@@ -77,6 +77,15 @@ def test_an_ambiguous_or_mostly_unrelated_class_is_no_match():
     assert match_by_overlap(own, [detections([*A, 0.9, 5], *[[*C, 0.9, 5]] * 5)] * 4, {}) == {}
 
 
+def test_a_class_that_fits_a_rare_class_better_is_not_merged_into_a_common_one():
+    """The teacher calls a tenth of the user's cars trucks, and all of the user's few trucks."""
+    car, truck = detections([*A, 0.9, 0]), detections([*A, 0.9, 1])
+    their_car, their_truck = detections([*A, 0.9, 5]), detections([*A, 0.9, 6])
+    own, theirs = [car] * 100 + [truck] * 4, [their_car] * 90 + [their_truck] * 14
+    assert match_by_overlap(own, theirs, {}) == {5: 0}
+    assert match_by_overlap(own[:100], theirs[:100], {}) == {5: 0, 6: 0}
+
+
 def test_recall_is_shrunk_towards_all_classes():
     reference = [detections([*A, 1, 0], [*B, 1, 0], [*C, 1, 1], [*C, 0.4, 0])]
     found = [detections([*A, 0.8, 0], [*C, 0.9, 0])]

@@ -31,11 +31,17 @@ def match_by_overlap(
 
     - at least 3;
     - two thirds of those that lie on any of the user's boxes;
-    - a fifth of all.
+    - a fifth of all;
+    - a larger fraction of that class than they cover of any other. A teacher's "truck" lies mostly
+      on the user's cars if those are common, and would then teach that trucks are cars.
     """
+    own = [found[found.scores >= CONFIDENT_SCORE] for found in own]
+    totals = torch.tensor(
+        [x for found in own for x in found.pred_classes.tolist()] or [0]
+    ).bincount()
     pairs = [torch.zeros(0, 2, dtype=torch.long)]  # each box's class, and the user's there or -1
     for mine, other in zip(own, theirs, strict=True):
-        mine, other = (found[found.scores >= CONFIDENT_SCORE] for found in (mine, other))
+        other = other[other.scores >= CONFIDENT_SCORE]
         overlap, nearest = best_overlap(other.pred_boxes.tensor, mine.pred_boxes.tensor)
         beneath = torch.full_like(other.pred_classes, -1)
         beneath[overlap >= MATCH_IOU] = mine.pred_classes[nearest[overlap >= MATCH_IOU]]
@@ -45,10 +51,11 @@ def match_by_overlap(
     matches = {}
     for their_class in sorted(set(their_classes.tolist()) - set(by_name)):
         beneath = own_classes[their_classes == their_class]
-        counts = beneath[beneath >= 0].bincount(minlength=1)
+        counts = beneath[beneath >= 0].bincount(minlength=len(totals))
         best = int(counts.argmax())
         needed = max(_MIN_OVERLAPS, _MIN_PURITY * int(counts.sum()), _MIN_COVERAGE * len(beneath))
-        if counts[best] >= needed and best not in by_name.values():
+        most_covered = int((counts / (totals + _MIN_OVERLAPS)).argmax())
+        if counts[best] >= needed and best == most_covered and best not in by_name.values():
             matches[their_class] = best
     return matches
 
