@@ -36,6 +36,7 @@ def environment(data, tmp_path_factory):
         # devices and precisions ask for them, through `gpu` and SFOD.PRECISION.
         if torch.cuda.is_available():
             torch.cuda.init()
+            torch.cuda.device_count()  # PyTorch keeps the first count after that
             patch.setenv("CUDA_VISIBLE_DEVICES", "")  # now only for child processes
         # No test downloads the default teacher. Those that want one build a small one.
         patch.setenv("HF_HUB_OFFLINE", "1")
