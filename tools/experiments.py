@@ -1,17 +1,22 @@
 """The detection experiments of docs/results.md: each a function of its output folder."""
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
+import numpy as np
 import torch
 
 import sfod
-from sfod.data.catalog import target_files
+from sfod.data import open_dataset
+from sfod.data.classes import Labels
+from sfod.data.dataset import OBJECT
+from sfod.evaluation import Detections
+from sfod.evaluation.prediction_files import write_coco
+from sfod.files import read_json
 
 OUTPUT = Path("output/results")
 CLASSES = ["person", "rider", "car", "truck", "bus", "train", "motorcycle", "bicycle"]
@@ -34,6 +39,7 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "unbalanced": {"SFOD.METHOD.guarded.balance": 0.0},
     "no_ema_vote": {"SFOD.TEACHERS.ema": None},
 }
+_FINE_TUNING = {"SOLVER.MAX_ITER": 150, "SOLVER.IMS_PER_BATCH": 4}
 _TERMS = {
     "image": "image_alignment",
     "instance": "instance_alignment",
@@ -65,15 +71,26 @@ def fold(weights: Path, path: Path) -> Path:
     return path
 
 
-def few(files: Sequence[str], folder: Path) -> None:
-    """The first 20 images."""
-    for file in files[:20]:
-        (folder / os.path.basename(file)).write_bytes(Path(file).read_bytes())
+def label_suggested(config: Path, weights: Path, data: str, count: int, folder: Path) -> Path:
+    """The frames of `sfod suggest`, with the data set's own labels in place of a person's work."""
+    path = folder / "corrected.json"
+    if not path.exists():
+        suggested = sfod.suggest(config, weights, data, count, folder, classes=CLASSES)
+        images = read_json(suggested)["images"]
+        labels = Labels(open_dataset(data), CLASSES, {})
+        frames = {Path(frame.file_name).name: frame for frame in labels.frames}
+        boxes = []
+        for image in images:
+            corners, classes, kinds = labels.boxes(frames[image["file_name"]])
+            objects = kinds == OBJECT
+            boxes.append(Detections(corners[objects], np.ones(objects.sum()), classes[objects]))
+        write_coco(path, images, boxes, CLASSES, as_labels=True)
+    return path
 
 
 @dataclass
 class Experiment:
-    """Adapt the benchmark's detector to `shifts`, unless `method` is "source"; score it on val."""
+    """Adapt the benchmark's detector to `shifts`, unless `method` is empty; score it on val."""
 
     models: Path
     shifts: Sequence[str]
@@ -81,7 +98,7 @@ class Experiment:
     overrides: dict[str, Any] = field(default_factory=dict)
     teacher: str | None = "none"
     folded: bool = False
-    derive: Callable[[Sequence[str], Path], None] | None = None
+    labelled: int = 0  # how many suggested frames train with their labels
 
     def __call__(self, output: Path) -> None:
         config, weights = model_files(self.models)
@@ -92,12 +109,12 @@ class Experiment:
         output.mkdir(parents=True, exist_ok=True)
         if self.folded:
             weights = fold(weights, output / "folded.pth")
-        if self.derive:
-            (output / "images").mkdir(exist_ok=True)
-            self.derive(target_files(targets[0]), output / "images")
-            targets = [str(output / "images")]
-        if self.method != "source":
-            settings = model | {"SFOD.TARGET": targets} | self.overrides
+        settings = model | {"SFOD.TARGET": targets} | self.overrides
+        if self.labelled:
+            labels = label_suggested(config, weights, targets[0], self.labelled, output / "frames")
+            settings |= {"DATASETS.TRAIN": [str(labels)]}
+            settings |= {"SFOD.LABELLED_TARGET": self.method == "default"}
+        if self.method:
             sfod.adapt(
                 config,
                 weights,
@@ -119,15 +136,16 @@ def experiments(models: Path) -> dict[str, Experiment]:
     for shift in SHIFTS:
         on = partial(Experiment, models, [shift])
         variants = {
-            "source": on("source"),
+            "source": on(""),
             "default": on(teacher=None),
             "no_teacher": on(),
             **{f"default:{n}": on(teacher=None, overrides={"SEED": n}) for n in (1, 2)},
             **{f"no_teacher:{n}": on(overrides={"SEED": n}) for n in (1, 2)},
             **{name: on(overrides=overrides) for name, overrides in ABLATIONS.items()},
             **{name: on(name, short | {"SFOD.GUARD": False}) for name, short in RECIPES.items()},
-            "folded": on(folded=True),
-            "20_images": on(derive=few),
+            "folded": on(teacher=None, folded=True),
+            "30_labels": on(teacher=None, labelled=30),
+            "30_labels_alone": on("source", _FINE_TUNING, labelled=30),
         }
         for kept in DA_FASTER:
             off = {loss: None for term, loss in _TERMS.items() if term not in kept.split("+")}

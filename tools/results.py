@@ -24,7 +24,16 @@ from sfod.report.results import read_results
 
 RECORD = Path(__file__).with_name("recorded_results.json")
 TABLES = [
-    ["source", "default", "no_teacher", "folded", "20_images", "mixed", *ABLATIONS],
+    [
+        "source",
+        "default",
+        "no_teacher",
+        "folded",
+        "30_labels",
+        "30_labels_alone",
+        "mixed",
+        *ABLATIONS,
+    ],
     list(RECIPES),
     [f"da_faster:{kept}" for kept in DA_FASTER],
 ]
