@@ -18,6 +18,7 @@ CONFIDENCE = 0.9  # of every interval
 _RESAMPLES = 500
 _MIN_BOXES = {"labels": 30, "estimate": 8}  # that a class needs in order to count
 _ADAPTED_VOTE = 0.2
+_HALF_WEIGHT_BOXES = 100  # estimated boxes, at which a class has half of the full weight
 
 
 @dataclass
@@ -103,17 +104,29 @@ class Evidence:
         """The classes with enough boxes to count, or else the most frequent one."""
         return np.flatnonzero(self.boxes >= min(_MIN_BOXES[self.basis], self.boxes.max()))
 
+    def _mean(self, by_class: np.ndarray) -> float:
+        """Over the `counted` classes, which with labels are equal.
+
+        The estimate for a rare class rests on few boxes, and the teachers err most there. So
+        without labels, a class with n boxes has the weight n / (n + 100).
+        """
+        boxes = self.boxes[self.counted]
+        if self.basis == "labels" or not boxes.any():
+            return float(by_class[self.counted].mean())
+        weights = boxes / (boxes + _HALF_WEIGHT_BOXES)
+        return float(np.average(by_class[self.counted], weights=weights))
+
     @property
     def gain(self) -> float:
         """The adapted model's AP50 less the source's, as the mean over the `counted` classes."""
-        return float((self.ap50[1] - self.ap50[0])[self.counted].mean())
+        return self._mean(self.ap50[1] - self.ap50[0])
 
     @cached_property
     def interval(self) -> tuple[float, float]:
         """Of the `gain`, by the paired bootstrap: both models get the same resampled images."""
 
         def gain(weights: np.ndarray) -> float:
-            return (self.adapted.ap50(weights) - self.source.ap50(weights))[self.counted].mean()
+            return self._mean(self.adapted.ap50(weights) - self.source.ap50(weights))
 
         random, count = np.random.default_rng(0), len(self.weights)
         draws = (random.integers(count, size=count) for _ in range(_RESAMPLES))

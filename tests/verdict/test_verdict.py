@@ -22,13 +22,13 @@ def truth(*rows):
     return Reference(boxes, classes, worths)
 
 
-def evidence(*images, name="val"):
+def evidence(*images, name="val", basis="labels"):
     """From each image's reference, and the source's and the adapted model's detections."""
     references, *models = zip(*images)
     source, adapted = (Matches.of(x, references, 2) for x in models)
     weights = np.ones(len(images))
     ap50 = np.stack([source.ap50(weights), adapted.ap50(weights)])
-    return Evidence("labels", name, source, adapted, weights, ap50)
+    return Evidence(basis, name, source, adapted, weights, ap50)
 
 
 CAR, HIT, MISS = truth([*A, 1, 0]), found([*A, 0.9, 0]), found()
@@ -74,6 +74,13 @@ def test_one_rider_does_not_decide():
     verdict = decide([evidence(rider, *[LOST] * 8, *[SAME] * 32)], CLASSES, 0.5)
     assert (verdict.decision, verdict.gain) == ("keep_source", -20)
     assert verdict.classes["rider"] == {"boxes": 1, "source": 0, "adapted": 100, "counts": False}
+
+
+@pytest.mark.parametrize("basis, gain", [("labels", 50), ("estimate", 40)])
+def test_an_estimate_weighs_classes_by_their_boxes(basis, gain):
+    # 100 cars gain nothing and weigh 1/2. 50 riders gain 100 points and weigh 1/3.
+    rider = (truth([*B, 1, 1]), MISS, found([*B, 0.9, 1]))
+    assert evidence(*[SAME] * 100, *[rider] * 50, basis=basis).gain == pytest.approx(gain)
 
 
 def test_an_old_domain_shows_forgetting_and_does_not_decide():
