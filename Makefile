@@ -1,6 +1,6 @@
 BIN := .venv/bin
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 DETECTRON2 ?= git+https://github.com/facebookresearch/detectron2.git
 
 .PHONY: install demo test lint list

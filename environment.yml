@@ -3,8 +3,8 @@ name: sfod
 channels:
   - conda-forge
 dependencies:
-  - python >=3.12,<3.13
+  - python >=3.13,<3.15  # the newest for which conda-forge builds detectron2
   - detectron2 >=0.6,<0.7
-  - pytorch >=2.6,<3
-  - torchvision >=0.21,<1
+  - pytorch >=2.9,<3
+  - torchvision >=0.24,<1
   - pip
