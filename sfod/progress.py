@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -13,8 +13,6 @@ from rich.table import Table
 from rich.text import Text
 
 from sfod.errors import printable
-
-T = TypeVar("T")
 
 
 class _Console(Console):
@@ -36,7 +34,7 @@ _bars = Progress(
 )
 
 
-def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
+def track[T](items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
     """`items`, with a bar that shows the time left. Into a file or pipe, a line a minute."""
     total = len(items) if total is None and isinstance(items, Sized) else total
     task = _bars.add_task(description, total=total)

@@ -3,11 +3,9 @@
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from sfod.errors import SfodError, nearest
-
-T = TypeVar("T", bound=Callable[..., Any])
 
 
 class Registry(dict[str, Callable[..., Any]]):
@@ -25,7 +23,7 @@ class Registry(dict[str, Callable[..., Any]]):
         self.applied = applied
         self.listeners: list[Callable[[str], None]] = []  # told each new name
 
-    def register(self, name: str | None = None) -> Callable[[T], T]:
+    def register[T: Callable[..., Any]](self, name: str | None = None) -> Callable[[T], T]:
         """Decorator that adds a class or function under `name`, by default its own.
 
         It replaces one from the same module, as when a notebook's cell is run again.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from detectron2.config import CfgNode
 from torch import nn
@@ -19,11 +19,11 @@ from sfod.errors import SfodError
 from sfod.methods.domains import open_labels
 from sfod.report.results import read_results
 
-Pathlike = str | Path
-Paths = Pathlike | Sequence[Pathlike]
-Config: TypeAlias = Pathlike | CfgNode
-Model = Pathlike | nn.Module | Mapping[str, Any] | None  # None: the config's MODEL.WEIGHTS
-Overrides = Sequence[Any] | dict[str, Any]
+type Pathlike = str | Path
+type Paths = Pathlike | Sequence[Pathlike]
+type Config = Pathlike | CfgNode
+type Model = Pathlike | nn.Module | Mapping[str, Any] | None  # None: the config's MODEL.WEIGHTS
+type Overrides = Sequence[Any] | dict[str, Any]
 
 
 def as_list(paths: Paths | None) -> list[str] | None:

@@ -8,7 +8,7 @@ from functools import wraps
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 import torch
@@ -21,12 +21,10 @@ from sfod.engine.runtime import keep_freed_memory
 from sfod.engine.trainer import Interrupted
 from sfod.errors import SfodError
 
-T = TypeVar("T")
-
 _WORKER = "from sfod.api.processes import work; work()"
 
 
-def in_processes(command: Callable[..., T]) -> Callable[..., T]:
+def in_processes[T](command: Callable[..., T]) -> Callable[..., T]:
     """Gives a command the arguments `num_gpus`, `num_machines`, `machine_rank` and `dist_url`."""
 
     @wraps(command)

@@ -6,7 +6,6 @@ import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 
@@ -16,7 +15,6 @@ from sfod.errors import SfodError, some
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 VOID = 255  # a pixel without a class
 
@@ -50,7 +48,7 @@ def find_class(name: str, classes: Sequence[str]) -> int | None:
     return None
 
 
-def _spelled_like(name: str, mapping: Mapping[str, T]) -> list[T]:
+def _spelled_like[T](name: str, mapping: Mapping[str, T]) -> list[T]:
     """The value under `name`, whatever its case and spacing, in a list of one or none."""
     return [value for key, value in mapping.items() if _plain(key) == _plain(name)][:1]
 

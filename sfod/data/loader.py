@@ -4,6 +4,7 @@ What a training step sees depends only on the seed and the step, so a resumed ru
 Decoding releases the GIL, so the workers are threads and share one copy of the labels.
 """
 
+import itertools
 import logging
 import os
 from collections import ChainMap, deque
@@ -12,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from itertools import accumulate, count, islice, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -41,8 +42,6 @@ from sfod.progress import track
 logger = logging.getLogger(__name__)
 
 Input = dict[str, Any]
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 def image_format(cfg: CfgNode) -> str:
@@ -166,7 +165,7 @@ class Loader:
         records = self._ahead(self._load_or_skip, indices[self.rank :: self.world], batch_size)
         return batched(filter(None, records), batch_size)
 
-    def map(
+    def map[R](
         self,
         function: Callable[[list[Input]], Iterable[R]],
         indices: Sequence[int],
@@ -204,7 +203,9 @@ class Loader:
         if batch:
             yield batch
 
-    def _ahead(self, load: Callable[[T], R], jobs: Iterable[T], batch_size: int) -> Iterator[R]:
+    def _ahead[T, R](
+        self, load: Callable[[T], R], jobs: Iterable[T], batch_size: int
+    ) -> Iterator[R]:
         """`map(load, jobs)`, with threads working two batches ahead."""
         pending: deque[Future[R]] = deque()
         with ThreadPoolExecutor(self.workers) as pool:
@@ -317,13 +318,6 @@ def _shuffled(length: int, seed: tuple[int, ...]) -> list[int]:
     return np.random.default_rng(seed).permutation(length).tolist()
 
 
-def batched(records: Iterable[T], size: int) -> Iterator[list[T]]:
+def batched[T](records: Iterable[T], size: int) -> Iterator[list[T]]:
     """Lists of `size` records; the last may be shorter."""
-    batch = []
-    for record in records:
-        batch.append(record)
-        if len(batch) == size:
-            yield batch
-            batch = []
-    if batch:
-        yield batch
+    return map(list, itertools.batched(records, size))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from detectron2.config import CfgNode
@@ -14,7 +14,6 @@ from sfod.data.video import Clip
 from sfod.evaluation import SCORERS
 from sfod.progress import track
 
-T = TypeVar("T")
 Predictor = Callable[[list[Input]], Sequence[dict[str, Any]]]
 Output = tuple[Input, dict[str, Any]]
 
@@ -56,7 +55,7 @@ def video_outputs(cfg: CfgNode, predictor: Predictor, clip: Clip) -> Iterator[Ou
     return track(_predict(predictor, batches), clip.path.name, clip.frames)
 
 
-def collect(
+def collect[T](
     cfg: CfgNode,
     predictor: Predictor,
     files: Sequence[str],
