@@ -26,7 +26,7 @@ ifneq ($(CONDA),)
 	$(CONDA) env create --yes --quiet --prefix "$(CURDIR)/.venv" --file environment.yml
 else
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch torchvision setuptools wheel ninja
+	$(BIN)/pip install --quiet "torch<2.16" torchvision setuptools wheel ninja
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet --no-build-isolation "$(DETECTRON2)"
 endif
 	touch $@

@@ -5,6 +5,6 @@ channels:
 dependencies:
   - python >=3.13,<3.15  # the newest for which conda-forge builds detectron2
   - detectron2 >=0.6,<0.7
-  - pytorch >=2.9,<3
+  - pytorch >=2.9,<2.16
   - torchvision >=0.24,<1
   - pip
