@@ -23,7 +23,7 @@ from sfod.registry import (
 )
 
 if find_spec("detectron2"):
-    warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")  # from its import
+    warnings.filterwarnings("ignore", "`torch.jit.script` is ")  # deprecated; its import calls it
     from sfod import research as research
     from sfod.api import (
         adapt,

@@ -131,6 +131,8 @@ def simulated_cuda():
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch("torch.cuda.is_available", lambda: True))
+        # Optimisers would ask the real driver whether a CUDA graph is being captured.
+        stack.enter_context(mock.patch("torch.accelerator.current_accelerator", lambda **_: None))
         stack.enter_context(mock.patch("torch.cuda.is_bf16_supported", lambda **_: True))
         stack.enter_context(mock.patch.object(torch.autocast, "__init__", cpu_autocast))
         rules = stack.enter_context(_Rules())

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from detectron2.utils import comm
-from torchvision.io import encode_jpeg
+from torchvision.transforms.v2.functional import to_pil_image
 
 from sfod.data import images
 from sfod.data.duplicates import Gallery, thumbnail
@@ -96,5 +96,5 @@ def _sample_clip(clip: Clip, share: float, folder: Path) -> Iterator[tuple[str, 
         if (cells := thumbnail(image)) not in recent:
             recent.add(cells)
             name = f"{clip.path.stem[:100]}_{second:010.3f}s.jpg"
-            (folder / name).write_bytes(encode_jpeg(image.contiguous(), 95).numpy().tobytes())
+            to_pil_image(image).save(folder / name, quality=95)
             yield name, number * stretches // decoded

@@ -84,7 +84,8 @@ def _to_torchscript(detector: TensorDetector, image: Tensor) -> bytes:
 
 
 def _open_torchscript(content: bytes) -> Runner:
-    return torch.jit.load(io.BytesIO(content))
+    with warnings.catch_warnings(action="ignore"):  # of TorchScript's deprecation
+        return torch.jit.load(io.BytesIO(content))
 
 
 class Format(NamedTuple):
