@@ -23,6 +23,7 @@ State = dict[str, Tensor]
 _PATCH_ROWS = 24
 _MAX_GROWTH = 2.5  # in confident boxes; a real shift gives up to 2, and empty scenes 3 to 25
 _RATIO_TOLERANCE = 0.03  # about twice the ratio's noise on 32 real images
+_MARGIN = 2  # confident boxes; where objects are rare, chance alone gives one
 _SOUND_RATIO = 0.93  # the flip consistency of a detector that works
 
 
@@ -176,8 +177,8 @@ def choose_statistics(
         return ""
     best, chosen, chosen_state = max(measure("").overall.net, 0), "", copy_state(model)
     for name, found, state in candidates:
-        # Later candidates change more, so each must beat the best by one confident object.
-        if found.net > best + 1:
+        # Later candidates change more, so each must clearly beat the best.
+        if found.net > best + _MARGIN:
             best, chosen, chosen_state = found.net, name, state
     model.load_state_dict(chosen_state)
     return chosen
