@@ -12,6 +12,7 @@ from sfod.registry import VIEWS
 
 Crop = tuple[int, int, int, int]  # x1, y1, x2, y2
 CONFIDENT_SCORE = 0.5
+_MIN_BAND_PIXELS = 160
 
 
 class View(nn.Module):
@@ -135,7 +136,8 @@ class Focus(View):
     is not spent on sky and road. Without such labels it does nothing. List it before other crops.
 
     The band's height is 1.2 times the mean extent of the batch's confident boxes, and at least the
-    fraction `least` of the image.
+    fraction `least` of the image. It is also at least 160 pixels, since a thinner band is mostly
+    border to the backbone, and training on it costs AP.
     """
 
     def __init__(self, least: float = 0.5) -> None:
@@ -152,7 +154,8 @@ class Focus(View):
             centres.append(
                 float(weights @ rows.mean(dim=1) / weights.sum()) if len(rows) else uniform(0, 1)
             )
-        height = min(max(sum(spans) / len(spans), self.least), 1)
+        shortest = min(found.image_size[0] for found in detections)
+        height = min(max(sum(spans) / len(spans), self.least, _MIN_BAND_PIXELS / shortest), 1)
         tops = (centre - height / 2 + uniform(-0.1, 0.1) for centre in centres)
         self._bands = [(min(max(top, 0), 1 - height), height) for top in tops]
 

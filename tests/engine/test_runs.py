@@ -337,9 +337,12 @@ def test_online_scoring(source, tmp_path, capsys):
     assert "needs all its images beforehand" in capsys.readouterr().err
 
 
-def test_gradients_are_clipped_as_a_whole(adapt, source):
+def test_gradients_are_clipped_as_a_whole(adapt, source, data):
+    clear = data / "cityscapes/leftImg8bit/train"  # in fog, the gradient can be under the limit
     clip = ["SOLVER.CLIP_GRADIENTS", {"ENABLED": True, "CLIP_TYPE": "norm", "CLIP_VALUE": 1e-3}]
-    after = weights_of(adapt(*PLAIN, *clip, "SOLVER.BASE_LR", 10, "SOLVER.MAX_ITER", 1))
+    after = weights_of(
+        adapt(*PLAIN, *clip, "SOLVER.BASE_LR", 10, "SOLVER.MAX_ITER", 1, images=clear)
+    )
     steps = [(after[key] - value).flatten() for key, value in weights_of(source).items()]
     assert torch.cat(steps).norm().item() == pytest.approx(10 * 1e-3, rel=0.01)
 
@@ -365,11 +368,12 @@ def test_an_alarm_reaches_the_terminal(adapt, capsys):
     assert "loss_scripted starts at 3e+05" in capsys.readouterr().out
 
 
-def test_online_ttt_steps_before_it_predicts(source, fog, tmp_path):
+def test_online_ttt_steps_before_it_predicts(source, data, tmp_path):
     prepare = ["SFOD.RECIPE", "ttt_source", "MODEL.WEIGHTS", source, "OUTPUT_DIR", tmp_path]
     run("train", "--config-file", TINY, *prepare, "SFOD.SURVEY_IMAGES", 2)
     online = sfod.Online.from_file(TINY, tmp_path / "model_final.pth", "ttt", reset_every=1)
-    batch = [{"image": sfod.data.images.read_image(min(fog.rglob("*.png")))[:, ::3, ::3]}]
+    file = min((data / "cityscapes/leftImg8bit/train").rglob("*.png"))
+    batch = [{"image": sfod.data.images.read_image(file)[:, ::3, ::3]}]
     with torch.no_grad():
         before = online.model.eval()(batch)
     first, second = (tensors_of(online(batch)[0]) for _ in range(2))

@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from detectron2.structures import Instances
 from experiments import fold
 from PIL import Image
 from support import TINY, changed, detections, run, trained_of, weights_of, write
@@ -136,13 +137,21 @@ def test_rare_classes_are_drawn_more_but_a_stray_box_is_not():
     assert draw_images({2: detections(), 1: detections()}, 4, 1) == [1, 1, 2, 2]
 
 
-def test_focus_keeps_the_rows_of_the_objects():
-    focus, image = Focus(), torch.zeros(3, 100, 100)
+@pytest.mark.parametrize(
+    "height, objects, band",
+    [
+        (400, (340, 400), (200, 400)),
+        (400, (20, 380), (0, 400)),
+        (256, (236, 256), (96, 256)),
+        (100, (85, 100), (0, 100)),
+    ],
+)
+def test_focus_keeps_the_rows_of_the_objects_and_at_least_160(height, objects, band):
+    focus, image = Focus(), torch.zeros(3, height, 100)
     assert focus(image) is image
-    focus.aim([detections([0, 85, 10, 100, 0.9, 0])])
-    assert focus(image)[1] == (0, 50, 100, 100)
-    focus.aim([detections([0, 5, 10, 95, 0.9, 0])])
-    assert focus(image)[1] == (0, 0, 100, 100)
+    found = detections([0, objects[0], 10, objects[1], 0.9, 0])
+    focus.aim([Instances((height, 100), **found.get_fields())])
+    assert focus(image)[1] == (0, band[0], 100, band[1])
 
 
 def test_flip_consistency():

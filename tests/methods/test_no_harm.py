@@ -37,7 +37,7 @@ def targets(tmp_path_factory):
         "clear": islice(FOOTAGE.ordinary("train"), 60),
         "fog": map(foggy, islice(FOOTAGE.ordinary("train"), 60)),
         "noisy": noisy_fog("train", 60),
-        "noisy_val": noisy_fog("val", 80),
+        "noisy_val": noisy_fog("val", 150),
         "fixed": islice(FOOTAGE.fixed_cameras("train", 21), 170),
         "empty": islice(FOOTAGE.empty("train"), 30),
         "twins": (
