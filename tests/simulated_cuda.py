@@ -5,11 +5,11 @@ result of any operation with such an operand lives there too. Autocast for "cuda
 Timing, memory, NCCL and the CUDA kernels themselves are not simulated.
 """
 
-import weakref
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 GPU = torch.device("cuda", 0)
@@ -37,6 +37,11 @@ def _tensors(value):
             yield from _tensors(item)
 
 
+def _storage(tensor):
+    """Python's own weak references to a storage die too early in PyTorch 2.9."""
+    return StorageWeakRef(tensor.untyped_storage())
+
+
 def _names_gpu(device):
     return torch.device(device).type == "cuda"
 
@@ -44,16 +49,16 @@ def _names_gpu(device):
 class _Rules(TorchFunctionMode):
     def __init__(self):
         super().__init__()
-        self.storages = weakref.WeakSet()
+        self.storages = set()
         self.operations = 0  # that ran on the simulated GPU
 
     def on_gpu(self, tensor):
-        return tensor.layout == torch.strided and tensor.untyped_storage() in self.storages
+        return tensor.layout == torch.strided and _storage(tensor) in self.storages
 
     def place(self, result, gpu):
         if gpu:
             self.operations += 1
-            self.storages.update(tensor.untyped_storage() for tensor in _tensors(result))
+            self.storages.update(map(_storage, _tensors(result)))
         return result
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
