@@ -22,6 +22,7 @@ from sfod.methods.default.draws import draw_images
 from sfod.methods.default.statistics import (
     Consistencies,
     _restorations,
+    choose_statistics,
     dehaze,
     fills_only_empty_images,
     invents_boxes,
@@ -152,6 +153,18 @@ def test_focus_keeps_the_rows_of_the_objects_and_at_least_160(height, objects, b
     found = detections([0, objects[0], 10, objects[1], 0.9, 0])
     focus.aim([Instances((height, 100), **found.get_fields())])
     assert focus(image)[1] == (0, band[0], 100, band[1])
+
+
+@pytest.mark.parametrize("lead, chosen", [(1.5, ""), (2.5, "blend")])
+def test_new_statistics_must_win_by_two_confident_boxes(lead, chosen):
+    # Where both views find the same n boxes, the net flip consistency is n.
+    source, blend = (FlipConsistency(n, n) for n in (9, 9 + lead))
+    model = torch.nn.Sequential(torch.nn.BatchNorm2d(1))
+    model[0].running_mean.fill_(0.5)
+    candidates = [("blend", blend, model.state_dict())]
+    with mock.patch("sfod.methods.default.statistics._blends", return_value=candidates):
+        result = choose_statistics(model, lambda _: Consistencies(source, source), list, 1, [1], [])
+    assert result == chosen
 
 
 def test_flip_consistency():
