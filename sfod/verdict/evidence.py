@@ -105,7 +105,7 @@ class Evidence:
         return np.flatnonzero(self.boxes >= min(_MIN_BOXES[self.basis], self.boxes.max()))
 
     def _mean(self, by_class: np.ndarray) -> float:
-        """Over the `counted` classes, which with labels are equal.
+        """The mean over the `counted` classes. With labels, they all have the same weight.
 
         The estimate for a rare class rests on few boxes, and the teachers err most there. So
         without labels, a class with n boxes has the weight n / (n + 100).
