@@ -3,9 +3,11 @@
 import codecs
 import json
 import os
+import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO
 
 import ijson
@@ -28,10 +30,23 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """A folder whose files move into `path` once all of them are whole."""
+    with TemporaryDirectory(".partial", f".{path.name}.{os.getpid()}.", path.parent) as partial:
+        yield Path(partial)
+        path.mkdir(exist_ok=True)
+        for file in Path(partial).iterdir():
+            file.replace(path / file.name)
+
+
 def remove_partials(folder: Path) -> None:
-    """Delete the files that a killed `atomic_write` left half written."""
+    """Delete what a killed `atomic_write` or `atomic_folder` left half written."""
     for path in folder.glob(".*.[0-9]*.partial"):
-        path.unlink()
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

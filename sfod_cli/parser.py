@@ -40,8 +40,13 @@ class _Paths(Action):
 
 
 _OPTIONS: dict[str, dict[str, Any]] = {
-    "--config-file": {"metavar": "YAML", "help": "the model's own detectron2 config"},
-    "--weights": {"metavar": "FILE", "help": "its trained weights, .pth or .pkl"},
+    "--config-file": {"metavar": "FILE", "help": "the model's own detectron2 config, YAML or .py"},
+    "--model": {
+        "metavar": "NAME",
+        "help": "in place of --config-file: a Hugging Face detector's name or folder, "
+        "torchvision://NAME with --weights, or a name in detectron2's model zoo",
+    },
+    "--weights": {"metavar": "FILE", "help": "its trained weights, .pth, .pkl or .safetensors"},
     "--images": {
         "action": _Paths,
         "nargs": "+",
@@ -96,15 +101,15 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--machine-rank": {"type": int, "default": 0, "metavar": "N", "help": "this one, from 0"},
     "--dist-url": {"metavar": "tcp://HOST:PORT", "help": "machine 0, where there are several"},
 }
-_MODEL = "--config-file --weights"
+_MODEL = "--model --config-file --weights"
 _PROCESSES = "--num-gpus --num-machines --machine-rank --dist-url"
 
 # command -> help, required options, other options
 _COMMANDS = {
     "adapt": (
         "adapt a trained detector to unlabelled images",
-        f"{_MODEL} --images --output",
-        f"--method --teacher --labels --classes --dataset --resume {_PROCESSES}",
+        "--images --output",
+        f"{_MODEL} --method --teacher --labels --classes --dataset --resume {_PROCESSES}",
     ),
     "evaluate": (
         "score a model on labelled images",
@@ -113,18 +118,18 @@ _COMMANDS = {
     ),
     "predict": (
         "write and draw a detector's boxes",
-        f"{_MODEL} --images --output",
-        "--classes --no-draw",
+        "--images --output",
+        f"{_MODEL} --classes --no-draw",
     ),
     "suggest": (
         "pick the images most worth labelling, with boxes to correct",
-        f"{_MODEL} --images --count --output",
-        "--classes --teacher",
+        "--images --count --output",
+        f"{_MODEL} --classes --teacher",
     ),
     "export": (
         "write a detector as ONNX or TorchScript, checked against the PyTorch model",
-        f"{_MODEL} --format --output",
-        "--classes",
+        "--format --output",
+        f"{_MODEL} --classes",
     ),
     "train": (
         "run the experiment in a config file",

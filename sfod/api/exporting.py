@@ -6,21 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
-from detectron2.modeling import META_ARCH_REGISTRY
 
-from sfod.api.inputs import Config, Model, Overrides, Pathlike, open_model, pairs
+from sfod.api.inputs import Config, Model, Overrides, Pathlike, open_model, pairs, require
 from sfod.checkpoint.class_names import or_numbers
 from sfod.checkpoint.weights import Weights, load_model
 from sfod.config.checks import SCORE_THRESHOLDS, check_inference_only
 from sfod.config.merge import merge, parse_pairs
 from sfod.data.loader import image_format
 from sfod.deployment.formats import FORMATS, Format, TensorDetector
+from sfod.deployment.own_library import library_result
 from sfod.deployment.verification import probe_images, verify
 from sfod.engine.output_folder import claim, reporting
 from sfod.engine.run import MODEL_FILE
 from sfod.errors import SfodError, nearest
 from sfod.files import atomic_write, read_json, write_text
-from sfod.modeling.build import adapter_for
+from sfod.modeling.adapters import huggingface_files
+from sfod.modeling.build import adapter_for, build_stock
 from sfod.progress import console
 from sfod.verdict import VERDICT_FILE
 
@@ -30,11 +31,12 @@ _MIN_COMPARED = 10  # boxes
 
 @reporting()
 def export(
-    config_file: Config,
-    weights: Model,
-    format: str,
-    output: Pathlike,
+    config_file: Config | None = None,
+    weights: Model = None,
+    format: str = "",
+    output: Pathlike = "",
     *,
+    model: Pathlike | None = None,
     classes: Sequence[str] | None = None,
     overrides: Overrides = (),
 ) -> Path:
@@ -46,11 +48,12 @@ def export(
     Args:
         format: "onnx" or "torchscript".
     """
+    require(format=format, output=output)
     if format not in FORMATS:
         raise SfodError(f"Unknown format '{format}'. {nearest(format, FORMATS)}")
     settings = pairs(overrides, classes, OUTPUT_DIR=output, MODEL__DEVICE="cpu")
     check_inference_only(parse_pairs(settings), scores=False)
-    cfg, loaded, names = open_model(config_file, "", settings, weights)
+    cfg, loaded, names = open_model(config_file, "", settings, weights, model)
     if adapter_for(cfg).task != "detection" or loaded.layers:
         raise SfodError("Only a plain detector can be exported, without layers of the catalogue.")
     path, description = Path(output, FORMATS[format].file_name), _describe(cfg, loaded, names)
@@ -77,7 +80,7 @@ def export(
 def _convert(cfg: CfgNode, weights: Weights, format: Format) -> tuple[bytes, int]:
     """The file's content, and on how many boxes it was verified."""
     state = load_model(cfg, weights).state_dict()
-    model = META_ARCH_REGISTRY.get(cfg.SFOD.DETECTOR)(cfg)  # without sfod's faster layers
+    model = build_stock(cfg)
     model.load_state_dict(state)
     traced_on, *others = probe_images(cfg)
     try:
@@ -91,8 +94,10 @@ def _convert(cfg: CfgNode, weights: Weights, format: Format) -> tuple[bytes, int
 
 
 def _describe(cfg: CfgNode, weights: Weights, names: Sequence[str]) -> dict[str, Any]:
-    verdict, thresholds = Path(weights.origin).expanduser().parent / VERDICT_FILE, {}
-    if Path(weights.origin).name == MODEL_FILE and verdict.exists():
+    origin = Path(weights.origin.removeprefix(huggingface_files.SCHEME)).expanduser()
+    verdict, thresholds = origin.parent / VERDICT_FILE, {}
+    results = [MODEL_FILE, (library_result(cfg) or Path(MODEL_FILE)).name]
+    if origin.name in results and verdict.exists():
         thresholds = read_json(verdict)["thresholds"]
     classes = or_numbers(cfg, names)
     if thresholds:  # by position, since the classes may have got their names since

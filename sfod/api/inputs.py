@@ -8,6 +8,7 @@ from typing import Any
 from detectron2.config import CfgNode
 from torch import nn
 
+from sfod.api.model_option import find_model
 from sfod.checkpoint.class_names import class_names
 from sfod.checkpoint.weights import Weights, inherit_pixel_range, read_weights, weights_in_memory
 from sfod.config import adaptation_config
@@ -52,19 +53,36 @@ def pairs(overrides: Overrides, classes: Sequence[str] | None = None, **keys: An
     return [*first, *rest]
 
 
+def require(**options: Any) -> None:
+    """Refuse a call that leaves out one of these options."""
+    if missing := [name for name, value in options.items() if value in ("", (), None)]:
+        raise SfodError(f"This needs `{missing[0]}`.")
+
+
 def open_model(
-    config_file: Config,
+    config_file: Config | None,
     method: str,
     overrides: Sequence[Any],
-    model: Model = None,
+    given: Model = None,
+    name: Pathlike | None = None,
     for_display: bool = False,
 ) -> tuple[CfgNode, Weights, list[str]]:
-    """A user's own model: its config under `method`, its weights, and its class names if known."""
-    in_memory = weights_in_memory(model) if isinstance(model, nn.Module | Mapping) else None
-    overrides = pairs(overrides, MODEL__WEIGHTS=in_memory.origin if in_memory else model)
-    cfg, trained_on = adaptation_config(config_file, method, overrides, for_display)
+    """A user's own model: its config under `method`, its weights, and its class names if known.
+
+    Args:
+        given: its weights.
+        name: the `--model` option, in place of `config_file`.
+    """
+    weights = None
+    if isinstance(given, nn.Module | Mapping):
+        weights = weights_in_memory(given)
+    elif given is not None:
+        weights = read_weights(str(given))
+    config, origin = find_model(config_file, name, weights, overrides)
+    overrides = pairs(overrides, MODEL__WEIGHTS=weights.origin if weights else origin or None)
+    cfg, trained_on = adaptation_config(config, method, overrides, for_display)
     runtime.start(cfg)
-    weights = in_memory or read_weights(cfg.MODEL.WEIGHTS)
+    weights = weights or read_weights(cfg.MODEL.WEIGHTS)
     inherit_pixel_range(cfg, weights)
     required = bool(cfg.DATASETS.TEST or cfg.SFOD.LABELLED_TARGET)
     return cfg, weights, class_names(cfg, weights, trained_on, required)

@@ -11,7 +11,17 @@ from typing import Any
 import numpy as np
 from detectron2.config import CfgNode
 
-from sfod.api.inputs import Config, Model, Overrides, Pathlike, Paths, as_list, open_model, pairs
+from sfod.api.inputs import (
+    Config,
+    Model,
+    Overrides,
+    Pathlike,
+    Paths,
+    as_list,
+    open_model,
+    pairs,
+    require,
+)
 from sfod.checkpoint.class_names import or_numbers
 from sfod.checkpoint.weights import load_model
 from sfod.config.checks import check_inference_only
@@ -36,11 +46,12 @@ Predicted = tuple[dict[str, Any], Detections]  # an entry of COCO's `images`, an
 
 @reporting()
 def predict(
-    config_file: Config,
-    weights: Model,
-    images: Paths,
-    output: Pathlike,
+    config_file: Config | None = None,
+    weights: Model = None,
+    images: Paths = (),
+    output: Pathlike = "",
     *,
+    model: Pathlike | None = None,
     classes: Sequence[str] | None = None,
     draw: bool = True,
     overrides: Overrides = (),
@@ -49,8 +60,9 @@ def predict(
 
     With `draw`, they are drawn under `output/images` and `output/videos` too.
     """
+    require(images=images, output=output)
     settings = pairs(overrides, classes, OUTPUT_DIR=output)
-    cfg, loaded, names = open_model(config_file, "", settings, weights, for_display=True)
+    cfg, loaded, names = open_model(config_file, "", settings, weights, model, for_display=True)
     check_inference_only(parse_pairs(settings), scores=False)
     if adapter_for(cfg).task != "detection":
         raise SfodError(f"predict writes boxes, and this model does {adapter_for(cfg).task}.")
@@ -68,13 +80,13 @@ def predict(
         clips = open_clips([file for file in footage if is_video(file)])
         if not (stills or clips):
             raise SfodError("None of the videos can be read.")
-        model = load_model(cfg, loaded)
+        detector = load_model(cfg, loaded)
         with logging_to(path.parent):
-            predicted = list(_on_stills(cfg, model, stills, names, drawings))
+            predicted = list(_on_stills(cfg, detector, stills, names, drawings))
             for clip in clips:
                 try:
                     predicted += list(
-                        _on_clip(cfg, model, clip, footage[clip.path], names, drawings)
+                        _on_clip(cfg, detector, clip, footage[clip.path], names, drawings)
                     )
                 except DamagedVideo as error:
                     logger.warning("%s Skipping it.", error)

@@ -40,6 +40,7 @@ def evaluate(
     dataset: Paths = (),
     output: Pathlike = "",
     *,
+    model: Pathlike | None = None,
     predictions: Pathlike | None = None,
     classes: Sequence[str] | None = None,
     online: str = "",
@@ -49,22 +50,19 @@ def evaluate(
     """Score a model on one or several labelled data sets, given by name or path.
 
     Args:
+        model: as for `adapt`.
         predictions: a file of detections to score in place of a model.
         online: a method, such as "tent", that adapts to the images as they stream past.
         reset_every: with `online`, go back to the source model after this many batches.
     """
     if not (dataset and output):
         raise SfodError("Scoring needs a --dataset and an --output folder.")
-    if predictions and config_file is None and weights is None:
+    if predictions and config_file is None and weights is None and model is None:
         if online or reset_every:
             raise SfodError("--online and --reset-every need a model, not --predictions.")
         return _score_predictions(predictions, dataset, output, classes, overrides)
-    if (
-        predictions
-        or config_file is None
-        or (weights is None and not isinstance(config_file, CfgNode))
-    ):
-        raise SfodError("Give either --config-file and --weights, or --predictions.")
+    if predictions or (weights is None and model is None and not isinstance(config_file, CfgNode)):
+        raise SfodError("Give either --config-file and --weights, or --model, or --predictions.")
     if reset_every and not online:
         raise SfodError("--reset-every would have no effect without --online.")
     settings = pairs(
@@ -73,7 +71,7 @@ def evaluate(
         OUTPUT_DIR=output,
         DATASETS__TEST=as_list(dataset),
     )
-    cfg, loaded, names = open_model(config_file, online, settings, weights)
+    cfg, loaded, names = open_model(config_file, online, settings, weights, model)
     if online:
         check_online(cfg, parse_pairs(settings))
     else:

@@ -8,7 +8,17 @@ from tempfile import TemporaryDirectory
 from detectron2.structures import Instances
 from torchvision.ops import nms
 
-from sfod.api.inputs import Config, Model, Overrides, Pathlike, Paths, as_list, open_model, pairs
+from sfod.api.inputs import (
+    Config,
+    Model,
+    Overrides,
+    Pathlike,
+    Paths,
+    as_list,
+    open_model,
+    pairs,
+    require,
+)
 from sfod.api.teacher_option import teacher_settings
 from sfod.checkpoint.class_names import class_names
 from sfod.checkpoint.weights import load_model
@@ -31,12 +41,13 @@ _SAME_OBJECT_IOU = 0.7  # of two boxes of different classes
 
 @reporting()
 def suggest(
-    config_file: Config,
-    weights: Model,
-    images: Paths,
-    count: int,
-    output: Pathlike,
+    config_file: Config | None = None,
+    weights: Model = None,
+    images: Paths = (),
+    count: int = 0,
+    output: Pathlike = "",
     *,
+    model: Pathlike | None = None,
     classes: Sequence[str] | None = None,
     teacher: Paths | None = None,
     overrides: Overrides = (),
@@ -44,14 +55,15 @@ def suggest(
     """Copy the `count` images most worth labelling to `output/images`.
 
     Args:
-        teacher: as for `adapt`.
+        model, teacher: as for `adapt`.
 
     Returns:
         `output/labels.json`, a COCO file of the teachers' boxes on them, to be corrected.
     """
+    require(images=images, output=output)
     settings = pairs(overrides, classes, OUTPUT_DIR=output, SFOD__TARGET=as_list(images))
     settings += teacher_settings(teacher, "default", settings)
-    cfg, start, names = open_model(config_file, "default", settings, weights)
+    cfg, start, names = open_model(config_file, "default", settings, weights, model)
     check_labelling_only(parse_pairs(settings))
     names = names or class_names(cfg, start, [], required=True)
     folder = Path(output)

@@ -17,6 +17,7 @@ from sfod.api.inputs import (
     open_model,
     open_tests,
     pairs,
+    require,
 )
 from sfod.api.judging import assess
 from sfod.api.processes import in_processes
@@ -30,6 +31,7 @@ from sfod.config import training_config
 from sfod.config.checks import check_effective
 from sfod.config.merge import parse_pairs
 from sfod.data.classes import Labels
+from sfod.deployment.own_library import library_result
 from sfod.engine import runtime
 from sfod.engine.inference import Predictor, score
 from sfod.engine.output_folder import claim, logging_to, reporting
@@ -49,12 +51,13 @@ logger = logging.getLogger(__name__)
 @in_processes
 @reporting()
 def adapt(
-    config_file: Config,
-    weights: Model,
-    images: Paths,
-    output: Pathlike,
+    config_file: Config | None = None,
+    weights: Model = None,
+    images: Paths = (),
+    output: Pathlike = "",
     method: str = "default",
     *,
+    model: Pathlike | None = None,
     classes: Sequence[str] | None = None,
     dataset: Paths | None = None,
     teacher: Paths | None = None,
@@ -65,9 +68,11 @@ def adapt(
     """Adapt a trained model to unlabelled images and videos, as `output/model_final.pth`.
 
     Args:
-        config_file: the model's own detectron2 config, as a file or a `CfgNode`.
+        config_file: the model's own detectron2 config: a YAML file, a LazyConfig or a `CfgNode`.
         weights: a file, a built model or a state dict; None for the config's `MODEL.WEIGHTS`.
         method: a recipe's name or file.
+        model: in place of `config_file`: a Hugging Face detector's name or folder,
+            "torchvision://NAME" with `weights`, or a name in detectron2's model zoo.
         dataset: labelled images to score both models on afterwards. They steer nothing. The first
             is from the target and decides the verdict; any others show forgetting.
         teacher: other detectors that vote on the pseudo-labels: a Hugging Face model's name or
@@ -79,6 +84,7 @@ def adapt(
     Returns:
         The scores by `dataset`, with the adapted `model` and the `verdict` as attributes.
     """
+    require(images=images, output=output)
     settings = pairs(
         overrides,
         classes,
@@ -89,7 +95,7 @@ def adapt(
         SFOD__LABELLED_TARGET=True if labels else None,
     )
     settings += teacher_settings(teacher, method, settings)
-    cfg, start, names = open_model(config_file, method, settings, weights)
+    cfg, start, names = open_model(config_file, method, settings, weights, model)
     check_effective(cfg, parse_pairs(settings))
     return _run(cfg, start, names, resume)
 
@@ -179,7 +185,8 @@ def _train_and_score(cfg: CfgNode, start: Weights, names: list[str], resume: boo
         return curve
 
     outcome = fit(cfg, start, names, domains, resume, score_curve)
-    console.print(f"Model: {outcome.weights.origin}\nIt is {outcome.weights.selection}.")
+    result = library_result(cfg) or outcome.weights.origin
+    console.print(f"Model: {result}\nIt is {outcome.weights.selection}.")
 
     models = {"adapted": load_model(cfg, outcome.weights)}
     if start.trained:

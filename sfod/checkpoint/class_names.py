@@ -26,6 +26,8 @@ def class_names(
             dataset = open_dataset(trained_on[0], adapter.task, cfg.SFOD.DATASETS, "train")
             registered = own_classes(dataset)
         names = list(registered) if len(registered) == count else []
+    if adapter.numbers_background and names and len(names) == count - 1:
+        names = ["background", *names]
     if names and (len(names) != count or len(set(names)) != count):
         raise SfodError(
             f"The model has {count} classes, so it needs {count} different names, not "

@@ -8,8 +8,9 @@ from detectron2.config import CfgNode
 from torch import Tensor
 
 from sfod.errors import SfodError
+from sfod.modeling.adapters.parts import trunk
+from sfod.modeling.adapters.timm_classifier import TimmClassifier
 from sfod.modeling.build import load_strictly
-from sfod.modeling.meta_arch.timm_classifier import TimmClassifier
 
 SCHEME = "timm://"
 
@@ -42,9 +43,9 @@ def load_backbone(model: Any, state: Mapping[str, Tensor], origin: str) -> None:
                 key = re.sub(pattern, new, key)
             renamed[key] = value
         state = renamed
-    trunk = getattr(model.backbone, "bottom_up", model.backbone)
-    stages = {key.split(".")[0] for key in trunk.state_dict()}
-    load_strictly(trunk, {k: v for k, v in state.items() if k.split(".")[0] in stages}, origin)
+    stages = {key.split(".")[0] for key in trunk(model).state_dict()}
+    in_trunk = {key: value for key, value in state.items() if key.split(".")[0] in stages}
+    load_strictly(trunk(model), in_trunk, origin)
 
     def under(prefix: str) -> dict[str, Tensor]:
         return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}

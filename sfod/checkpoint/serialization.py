@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 
 from sfod.errors import SfodError
 from sfod.files import atomic_write
@@ -67,8 +68,10 @@ def _load_pth(path: Path) -> Any:
 
 
 def read_file(path: Path) -> Any:
-    """The tensors, arrays and plain values in a .pth or .pkl file."""
+    """The tensors, arrays and plain values in a .pth, .pkl or .safetensors file."""
     try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
         if path.suffix != ".pkl":
             return _load_pth(path)
         with path.open("rb") as file:

@@ -14,9 +14,13 @@ from torch import Tensor, nn
 
 from sfod.checkpoint.pretrained import SCHEME, load_imagenet
 from sfod.checkpoint.serialization import FORMAT_VERSION, NO_CODE, read_file, save_file
+from sfod.checkpoint.unsupported import refuse_unsupported
 from sfod.data.dataset import require
 from sfod.errors import SfodError, some
 from sfod.modeling import TimmClassifier
+from sfod.modeling.adapters import huggingface_files
+from sfod.modeling.adapters.huggingface import HuggingFaceDetector
+from sfod.modeling.adapters.library import LibraryDetector
 from sfod.modeling.build import build_plain, load_strictly
 from sfod.modeling.layers import attach
 from sfod.registry import enabled
@@ -56,6 +60,10 @@ def read_weights(origin: str) -> Weights:
     """Read `MODEL.WEIGHTS`. Of a teacher-student checkpoint, the teacher."""
     if not origin or origin.startswith(SCHEME):
         return Weights(origin)
+    if origin.startswith(huggingface_files.SCHEME):
+        model = HuggingFaceDetector(name=origin.removeprefix(huggingface_files.SCHEME))
+        classes = huggingface_files.class_names(model.network.config)
+        return Weights(origin, dict(model.state_dict()), classes)
     path = Path(origin).expanduser()
     if "://" in origin:
         try:
@@ -68,7 +76,9 @@ def read_weights(origin: str) -> Weights:
         if config.exists()
         else "Give"
     )
-    content = read_file(require(path, "the weights", f"{train} a .pth or .pkl file of your own."))
+    require(path, "the weights", f"{train} a .pth or .pkl file of your own.")
+    refuse_unsupported(path)
+    content = read_file(path)
     if not isinstance(content, dict):
         raise SfodError(f"{path} holds a {type(content).__name__}, not named weights.")
     if content.get("format_version", 0) > FORMAT_VERSION:
@@ -160,7 +170,7 @@ def load_model(cfg: CfgNode, weights: Weights, trained: bool = True) -> Any:
     attach(cfg, model, carried, fresh=False)
     if weights.state is not None:
         state = _complete(model, weights.state) if weights.backbone_only else weights.state
-        if isinstance(model, TimmClassifier):
+        if isinstance(model, TimmClassifier | LibraryDetector):
             state = model.own_keys(state)
         load_strictly(model, state, weights.origin)
     elif weights.origin:

@@ -1,10 +1,7 @@
 """A finished config from a file, a recipe and command-line overrides."""
 
-import importlib
-import importlib.util
-import logging
-import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +11,7 @@ from detectron2.modeling import META_ARCH_REGISTRY
 
 from sfod.config import checks
 from sfod.config.defaults import add_sfod_config
+from sfod.config.imports import import_modules
 from sfod.config.merge import given_keys, lookup, merge, parse_pairs
 from sfod.config.rescale import rescale
 from sfod.config.yaml_files import (
@@ -27,14 +25,13 @@ from sfod.config.yaml_files import (
 from sfod.errors import SfodError, nearest
 from sfod.registry import ADAPTERS, METHODS, enabled
 
-logger = logging.getLogger(__name__)
-
 # What a user's own config says about the model. The rest of it belongs to the source run.
 _MODEL_KEYS = (
     "MODEL",
     "INPUT",
     "TEST.DETECTIONS_PER_IMAGE",
     "SFOD.DETECTOR",
+    "SFOD.MODEL",
     "SFOD.CLASSES",
     "SFOD.CLASS_MAP",
     "SFOD.IMPORTS",
@@ -65,7 +62,7 @@ def training_config(
 
 
 def adaptation_config(
-    path: str | Path | CfgNode,
+    path: str | Path | CfgNode | Settings,
     method: str,
     overrides: Sequence[Any] = (),
     for_display: bool = False,
@@ -126,9 +123,10 @@ def _keep_low_scores(cfg: CfgNode, overrides: list[Settings], keep_lower: bool) 
             )
 
 
-def recipe_value(name: str, task: str, key: str) -> Any:
-    """What a recipe sets `key` to, if it does."""
-    values = [lookup(settings, key) for settings in read_recipe(name, task)]
+def recipe_value(name: str, cfg: CfgNode, key: str) -> Any:
+    """What a recipe sets `key` to for the model of `cfg`, if it does."""
+    recipe = read_recipe(name, _adapter(cfg).task, has_features=_adapter(cfg).has_features)
+    values = [lookup(settings, key) for settings in recipe]
     return next((value for value in reversed(values) if value is not None), None)
 
 
@@ -140,7 +138,7 @@ def shipped_value(cfg: CfgNode, key: str) -> Any:
         name = next(filter(None, extended), "")
     elif name and name not in recipe_names():  # a method class runs over the default recipe
         name = "default"
-    return recipe_value(name, _task(cfg), key)
+    return recipe_value(name, cfg, key)
 
 
 def with_recipe(cfg: CfgNode) -> CfgNode:
@@ -151,8 +149,7 @@ def with_recipe(cfg: CfgNode) -> CfgNode:
     """
     cfg = cfg.clone()
     cfg.defrost()
-    for module in cfg.SFOD.IMPORTS:
-        _import(module)
+    import_modules(cfg.SFOD.IMPORTS)
     _keep_low_scores(cfg, overrides=[], keep_lower=True)
     merged = _defaults()
     changed = _changes(cfg.SFOD, merged.SFOD)
@@ -177,20 +174,20 @@ def _changes(node: CfgNode, defaults: CfgNode) -> Settings:
 def _recipe(cfg: CfgNode, trained: bool) -> list[Settings]:
     """The recipe that `cfg` names. If it names neither a recipe nor a loss, its meta-architecture's
     own gives the `SFOD` keys, but not the optimiser or the schedule."""
-    name, task = cfg.SFOD.RECIPE, _task(cfg)
+    name, adapter = cfg.SFOD.RECIPE, _adapter(cfg)
+    read = partial(read_recipe, task=adapter.task, has_features=adapter.has_features)
     if name in METHODS and name not in recipe_names():
-        return [*read_recipe("default", task), {"SFOD": {"METHOD": {name: {}}}}]
+        return [*read("default"), {"SFOD": {"METHOD": {name: {}}}}]
     if name or cfg.SFOD.LOSSES:
-        return read_recipe(name, task, trained)
+        return read(name, trained=trained)
     architecture = dict(META_ARCH_REGISTRY).get(cfg.MODEL.META_ARCHITECTURE)
-    recipe = read_recipe(getattr(architecture, "default_recipe", ""), task)
+    recipe = read(getattr(architecture, "default_recipe", ""))
     own = [{"SFOD": settings.get("SFOD", {})} for settings in recipe]
     return [*own, {"SFOD": {"OPTIMIZER": "sgd"}}] if own else []
 
 
-def _task(cfg: CfgNode) -> str:
-    adapter: Any = ADAPTERS[cfg.SFOD.DETECTOR]
-    return adapter.task
+def _adapter(cfg: CfgNode) -> Any:
+    return ADAPTERS[cfg.SFOD.DETECTOR]
 
 
 def default_device() -> str:
@@ -224,15 +221,16 @@ def _assemble(
     imports = [lookup(settings, "SFOD.IMPORTS") for settings in own_recipe]
     from_recipe = [{"SFOD": {"IMPORTS": names}} for names in imports if names]
     for stack in ([*files, *overrides], [*from_recipe, *files, *overrides]):
-        for module in lay(stack).SFOD.IMPORTS:
-            _import(module)
+        import_modules(lay(stack).SFOD.IMPORTS)
     recipe = _recipe(lay([*files, *overrides]), trained)
     stack = [*recipe, *files, *overrides]
     cfg = lay(stack)
     _check_architecture([*model, *stack])
-    for module in cfg.SFOD.IMPORTS:
-        _import(module)
+    import_modules(cfg.SFOD.IMPORTS)
     checks.check_values(cfg)
+    if cfg.SFOD.MODEL:
+        checks.check_named_model(cfg, overrides)
+        _train_at_test_size(cfg, given_keys([*model, *stack]))
     checks.check_supported(cfg, _defaults(), [*recipe, *files], overrides)
     rescale(cfg, [*([settings] for settings in [*recipe, *files]), overrides])
     learns = cfg.DATASETS.TRAIN or enabled(cfg.SFOD.LOSSES) or enabled(cfg.SFOD.LAYERS)
@@ -240,6 +238,14 @@ def _assemble(
         cfg.SOLVER.MAX_ITER = 0  # the statistics step is the whole method
     cfg.SFOD.CLASSES = [str(name) for name in cfg.SFOD.CLASSES]
     return cfg
+
+
+def _train_at_test_size(cfg: CfgNode, given: Sequence[str]) -> None:
+    """A model that `SFOD.MODEL` names brings no training sizes of its own."""
+    if "INPUT.MIN_SIZE_TRAIN" not in given:
+        cfg.INPUT.MIN_SIZE_TRAIN = (cfg.INPUT.MIN_SIZE_TEST,)
+    if "INPUT.MAX_SIZE_TRAIN" not in given:
+        cfg.INPUT.MAX_SIZE_TRAIN = cfg.INPUT.MAX_SIZE_TEST
 
 
 def _check_architecture(stack: list[Settings]) -> None:
@@ -253,25 +259,3 @@ def _check_architecture(stack: list[Settings]) -> None:
             f"sfod has no adapter for the META_ARCHITECTURE '{plain[-1]}'. "
             f"{nearest(plain[-1], [*ADAPTERS, *own])}"
         )
-
-
-def _import(name: str) -> None:
-    """Import a module, or a .py file, once."""
-    path = Path(name).resolve()
-    module = f"sfod_import:{path}".replace(".", "_") if name.endswith(".py") else name
-    if module in sys.modules:
-        return
-    logger.warning("Importing %s, as SFOD.IMPORTS asks.", name)
-    spec = importlib.util.spec_from_file_location(module, path) if path.is_file() else None
-    if spec and spec.loader:
-        sys.modules[module] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[module])
-    elif name.endswith(".py"):
-        raise SfodError(f"SFOD.IMPORTS names {name}, but there is no file at {path}.")
-    else:
-        if "" not in sys.path:
-            sys.path.append("")  # the working directory, which a console script leaves out
-        try:
-            importlib.import_module(name)
-        except ModuleNotFoundError as error:
-            raise SfodError(f"SFOD.IMPORTS names {name}, which fails: {error}.") from error

@@ -97,7 +97,7 @@ TRAINING_KEYS = (
 _INFERENCE_KEYS = """MODEL VERSION SEED OUTPUT_DIR CUDNN_BENCHMARK DATASETS.TEST DATALOADER
     TEST.DETECTIONS_PER_IMAGE INPUT.FORMAT INPUT.MIN_SIZE_TEST INPUT.MAX_SIZE_TEST SFOD.DETECTOR
     SFOD.CLASSES SFOD.CLASS_MAP SFOD.IMPORTS SFOD.PIXEL_RANGE SFOD.LAYERS SFOD.BACKBONES
-    SFOD.DATASETS SFOD.CLASSIFIER"""
+    SFOD.DATASETS SFOD.CLASSIFIER SFOD.MODEL SFOD.FAST_KERNELS"""
 _OFFLINE_KEYS = """SOLVER.MAX_ITER SOLVER.LR_SCHEDULER_NAME SOLVER.STEPS SOLVER.WARMUP_ITERS
     SOLVER.CHECKPOINT_PERIOD SFOD.ACCUMULATE SFOD.TARGET SFOD.KEEP_PERIOD SFOD.GUARD SFOD.EPOCHS
     SFOD.SURVEY_IMAGES SFOD.HOOKS SFOD.TEACHERS SFOD.LABELLED_TARGET DATASETS.TRAIN
@@ -190,6 +190,16 @@ def allow_only(overrides: Sequence[Settings], sections: Sequence[str], reason: s
     refuse(overrides, [key for key in given_keys(overrides) if not within(key, sections)], reason)
 
 
+def check_named_model(cfg: CfgNode, overrides: Sequence[Settings]) -> None:
+    """The model that `SFOD.MODEL` names is not built from detectron2's keys."""
+    threshold = SCORE_THRESHOLDS[1 if cfg.SFOD.DETECTOR == "RetinaNet" else 0]
+    read = ["MODEL.DEVICE", "MODEL.WEIGHTS", threshold]
+    keys = [key for key in given_keys(overrides) if within(key, ["MODEL"]) and key not in read]
+    if cfg.SFOD.DETECTOR in ("HuggingFaceDetector", "TorchvisionDetector"):
+        keys.append("INPUT.FORMAT")
+    refuse(overrides, keys, f"the model is that of {cfg.SFOD.MODEL}")
+
+
 def check_inference_only(overrides: Sequence[Settings], scores: bool = True) -> None:
     """For a command that runs a model, and perhaps `scores` it, but trains nothing."""
     allow_only(overrides, _INFERENCE_KEYS.split(), "this command trains nothing")
@@ -257,6 +267,8 @@ def _without_effect(cfg: CfgNode) -> Iterator[tuple[tuple[str, ...], str]]:
     methods = enabled(sfod.METHOD)
     guardable = "consensus" not in methods and ("guarded" in methods or not cfg.DATASETS.TRAIN)
     task = getattr(registry.ADAPTERS[sfod.DETECTOR], "task", None)
+    if not getattr(registry.ADAPTERS[sfod.DETECTOR], "has_features", True):
+        yield ("SFOD.ROIS",), "this kind of detector gives no RoI features"
     if sfod.GUARD and not (guardable and task == "detection"):
         yield ("SFOD.GUARD",), "only source-free runs on a detector are guarded, except `consensus`"
     if not cfg.DATASETS.TRAIN and not cfg.DATASETS.TEST:

@@ -11,6 +11,9 @@ def add_sfod_config(cfg: CfgNode) -> None:
     sfod.RECIPE = ""
     # The plain model that sfod's meta-architecture wraps.
     sfod.DETECTOR = "GeneralizedRCNN"
+    # What builds it, if not the MODEL keys: a Hugging Face name or folder, torchvision://NAME, or a
+    # LazyConfig. `--model` and `--config-file` set it.
+    sfod.MODEL = ""
     # The model's class names, in the order of its outputs.
     sfod.CLASSES = []
     # Data set's class name -> the model's, or null to leave the class out.
@@ -93,6 +96,8 @@ def add_sfod_config(cfg: CfgNode) -> None:
     # Of training and labelling: "float32", "bfloat16", or "auto" for bfloat16 where the hardware
     # has it.
     sfod.PRECISION = "auto"
+    # False runs only the kernels of PyTorch and the model's library, and none of sfod's own.
+    sfod.FAST_KERNELS = True
     # Above 0, the model is also exported every this many steps, as model_<step>.pth.
     sfod.KEEP_PERIOD = 0
     # Online, the steps on a batch before it is predicted. 0: one step, after predicting.

@@ -31,7 +31,7 @@ def _expanded_size(node: yaml.Node, known: dict[int, float]) -> float:
     return known[id(node)]
 
 
-class _Loader(yaml.SafeLoader):
+class PlainLoader(yaml.SafeLoader):
     """The safe loader, plus the two Python tags that detectron2's own files use."""
 
     def construct_document(self, node: yaml.Node) -> Any:
@@ -40,7 +40,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_document(node)
 
 
-def _anchor_sizes(loader: _Loader, node: yaml.SequenceNode) -> list[list[float]]:
+def _anchor_sizes(loader: PlainLoader, node: yaml.SequenceNode) -> list[list[float]]:
     """detectron2's RetinaNet configs compute their anchors with `eval`. Read that one formula."""
     formula = "".join(str(loader.construct_sequence(node)[0]).split())
     match = re.fullmatch(
@@ -51,16 +51,16 @@ def _anchor_sizes(loader: _Loader, node: yaml.SequenceNode) -> list[list[float]]
     return [[int(x) * 2 ** (i / 3) for i in range(3)] for x in re.findall(r"\d+", match[1])]
 
 
-_Loader.add_constructor("tag:yaml.org,2002:python/object/apply:eval", _anchor_sizes)
-_Loader.add_constructor(
-    "tag:yaml.org,2002:python/tuple", _Loader.yaml_constructors["tag:yaml.org,2002:seq"]
+PlainLoader.add_constructor("tag:yaml.org,2002:python/object/apply:eval", _anchor_sizes)
+PlainLoader.add_constructor(
+    "tag:yaml.org,2002:python/tuple", PlainLoader.yaml_constructors["tag:yaml.org,2002:seq"]
 )
 
 
-def parse_yaml(text: str | bytes, origin: object) -> Any:
+def parse_yaml(text: str | bytes, origin: object, loader: type[PlainLoader] = PlainLoader) -> Any:
     """A YAML document as plain data. `origin` names it in an error."""
     try:
-        return yaml.load(text, Loader=_Loader)
+        return yaml.load(text, Loader=loader)
     except (yaml.YAMLError, RecursionError) as error:
         raise SfodError(f"Cannot read {origin} as plain YAML: {error}") from error
 
@@ -73,6 +73,13 @@ def read_yaml(path: Path) -> Settings:
     return content
 
 
+def is_lazy_config(path: Path) -> bool:
+    """Whether it is a LazyConfig: a .py file, or a YAML dump of one."""
+    if path.suffix in (".yaml", ".yml") and path.is_file():
+        return bool(re.search(rb"^[^#\n]*\b_target_\W?:", path.read_bytes(), re.M))
+    return path.suffix == ".py"
+
+
 def read_with_bases(path: Path, parents: tuple[Path, ...] = ()) -> list[Settings]:
     """A config file after the one or several files that it builds on through `_BASE_`."""
     if not path.is_file():
@@ -80,12 +87,15 @@ def read_with_bases(path: Path, parents: tuple[Path, ...] = ()) -> list[Settings
         raise SfodError(f"No config file at {path.absolute()}{named}.")
     if path.resolve() in parents:
         raise SfodError(f"{path} is its own _BASE_.")
-    if path.suffix == ".py" or re.search(rb"^[^#\n]*\b_target_\W?:", path.read_bytes(), re.M):
+    if is_lazy_config(path):
         raise SfodError(
-            f"{path} is a LazyConfig, which sfod cannot read. It takes detectron2's YAML configs, "
-            f"with keys such as MODEL.META_ARCHITECTURE."
+            f"{path} is a LazyConfig, which can only describe the model of adapt, evaluate, "
+            f"predict, suggest or export. This takes a YAML config with keys such as MODEL.WEIGHTS."
         )
     settings, stack = read_yaml(path), []
+    own = settings.get("SFOD")
+    if isinstance(own, dict) and str(own.get("MODEL")).endswith(".py"):
+        raise SfodError(f"{path} would run the code in {own['MODEL']}. Give that as --config-file.")
     bases = settings.pop("_BASE_", None) or []
     for base in bases if isinstance(bases, list) else [bases]:
         stack += read_with_bases(
@@ -96,11 +106,11 @@ def read_with_bases(path: Path, parents: tuple[Path, ...] = ()) -> list[Settings
     return [*stack, settings]
 
 
-def read_config(config: str | Path | CfgNode) -> list[Settings]:
+def read_config(config: str | Path | CfgNode | Settings) -> list[Settings]:
     """A config file after those that it builds on, or a config in memory as if it were a file."""
     if isinstance(config, CfgNode):
         return [parse_yaml(config.dump(), "the config")]
-    return read_with_bases(Path(config))
+    return [config] if isinstance(config, dict) else read_with_bases(Path(config))
 
 
 @cache
@@ -134,17 +144,20 @@ def recipe_files(name: str) -> list[Settings]:
     return stack
 
 
-def read_recipe(name: str, task: str, trained: bool = False) -> list[Settings]:
-    """`recipe_files`, each followed by its `TASKS` section for `task`. If the run starts from a
-    `trained` model, the `FINE_TUNING` section within that follows too."""
+def read_recipe(
+    name: str, task: str, trained: bool = False, has_features: bool = True
+) -> list[Settings]:
+    """`recipe_files`, each followed by its `TASKS` section for `task`. Two parts of that section
+    may follow it: `FINE_TUNING` if the run starts from a `trained` model, and `WITHOUT_FEATURES`
+    for a detector that gives no RoI features."""
     stack = []
     for settings in recipe_files(name):
         tasks = settings.pop("TASKS", {task: {}})
         if task not in tasks:
             raise SfodError(f"The method '{name}' is for {' and '.join(tasks)}, not {task}.")
         section = dict(tasks[task] or {})
-        fine_tuning = section.pop("FINE_TUNING", {})
-        stack += [settings, section, fine_tuning if trained else {}]
+        fine_tuning, plain = (section.pop(x, {}) for x in ("FINE_TUNING", "WITHOUT_FEATURES"))
+        stack += [settings, section, fine_tuning if trained else {}, {} if has_features else plain]
     return stack
 
 

@@ -12,6 +12,7 @@ from detectron2.modeling.roi_heads import cascade_rcnn
 from torch import Tensor, nn
 
 from sfod.modeling.adapters.detector import boxes_only
+from sfod.modeling.adapters.library import LibraryDetector
 
 OUTPUTS = ("boxes", "scores", "classes")
 _OPSET = 16  # the first whose RoIAlign has detectron2's half-pixel offset
@@ -28,7 +29,9 @@ class TensorDetector(nn.Module):
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         inputs = [{"image": image}]
-        if hasattr(self.model, "roi_heads"):
+        if isinstance(self.model, LibraryDetector):
+            (found,) = self.model.detect([image], resize=False)
+        elif hasattr(self.model, "roi_heads"):
             with boxes_only(self.model.roi_heads):
                 (found,) = self.model.inference(inputs, do_postprocess=False)
         else:

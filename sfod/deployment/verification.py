@@ -6,10 +6,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode
+from detectron2.structures import Instances
 from torch import Tensor
 
+from sfod.data.loader import fit_to
 from sfod.deployment.formats import Runner
 from sfod.errors import SfodError
+from sfod.modeling.adapters.library import LibraryDetector
 
 _BOX_TOLERANCE = 0.5  # pixels
 _SCORE_TOLERANCE = 0.005
@@ -29,12 +32,20 @@ def probe_images(cfg: CfgNode) -> list[Tensor]:
     return images
 
 
+def _detections(model: Any, image: Tensor) -> Instances:
+    """On the image at its present size, and clipped to it."""
+    if not isinstance(model, LibraryDetector):
+        return model([{"image": image}])[0]["instances"]
+    (found,) = model.detect([image], resize=False)
+    return fit_to(found, found.image_size, [])
+
+
 @torch.no_grad()
 def verify(model: Any, exported: Runner, images: Sequence[Tensor]) -> int:
     """Raise unless `exported` finds the `model`'s boxes. Returns how many match."""
     total = 0
     for image in images:
-        wanted = model([{"image": image}])[0]["instances"]
+        wanted = _detections(model, image)
         boxes, scores, classes = exported(image)
         same = (
             ((wanted.pred_boxes.tensor[:, None] - boxes).abs().amax(dim=2) <= _BOX_TOLERANCE)

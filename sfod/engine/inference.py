@@ -25,6 +25,14 @@ def _batch_size(cfg: CfgNode) -> int:
     return min(max(budget // pixels, 1), 64)
 
 
+def _loader(cfg: CfgNode, predictor: Predictor, files: Sequence[str]) -> Loader:
+    """Of images at the test size, or as they are for a model that resizes them in its own way."""
+    if getattr(predictor, "resizes_images", False):
+        cfg = cfg.clone()
+        cfg.merge_from_list(["INPUT.MIN_SIZE_TEST", 0])
+    return Loader(cfg, files)
+
+
 def _predict(predictor: Predictor, batches: Iterable[list[Input]]) -> Iterator[Output]:
     for batch in batches:
         with torch.no_grad():
@@ -39,14 +47,14 @@ def outputs(
     share = range(comm.get_rank(), len(files), comm.get_world_size())
     size = getattr(predictor, "batch_size", _batch_size(cfg))
     # A model whose outputs depend on their batch says how many images it wants together.
-    loader, companions = Loader(cfg, files), getattr(predictor, "companions", 0)
+    loader, companions = _loader(cfg, predictor, files), getattr(predictor, "companions", 0)
     batches = loader.at_random(share, companions) if companions else loader.in_order(share, size)
     return track(_predict(predictor, batches), purpose, len(share))
 
 
 def video_outputs(cfg: CfgNode, predictor: Predictor, clip: Clip) -> Iterator[Output]:
     """The same for each frame. An input has its `frame`, `second` and `original` RGB image."""
-    loader = Loader(cfg, [])
+    loader = _loader(cfg, predictor, [])
     records = (
         loader.as_input(image)[0] | {"frame": number, "second": round(second, 3), "original": image}
         for number, second, image in clip.decode()

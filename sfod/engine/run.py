@@ -15,7 +15,7 @@ from detectron2.utils import comm
 
 from sfod.checkpoint.resume import RESUME_FILE, describe, read_state
 from sfod.checkpoint.weights import Weights, export, load_model
-from sfod.deployment.stock_config import write_stock_config
+from sfod.deployment.own_library import library_result, write_for_own_library
 from sfod.engine.output_folder import logging_to
 from sfod.engine.trainer import Trainer
 from sfod.errors import SfodError, some
@@ -60,6 +60,8 @@ def check_output(cfg: CfgNode, resume: bool) -> None:
             raise SfodError(f"{folder} already holds a run. Add --resume, or use another folder.")
     elif taken := [name for name in (MODEL_FILE, CONFIG_FILE) if (folder / name).exists()]:
         raise SfodError(f"{folder} already holds a run's {taken[0]}. Use another output folder.")
+    elif (result := library_result(cfg)) and result.exists():
+        raise SfodError(f"The result would replace {result}. Use another output folder.")
 
 
 def build_learner(cfg: CfgNode, student: torch.nn.Module) -> Learner:
@@ -151,7 +153,7 @@ def fit(
             weights = replace(weights, state=state, layers=start.layers)
         write(weights)
         if comm.is_main_process() and learner.adapter.task == "detection":
-            write_stock_config(cfg, weights)
+            write_for_own_library(cfg, weights)
         skipped = sorted({file for files in comm.all_gather(domains.skipped) for file in files})
         if skipped:
             logger.warning("Skipped %d unreadable image(s): %s.", len(skipped), some(skipped))

@@ -157,7 +157,7 @@ class Method(nn.Module):
                 measure_statistics(model.exported, passes, model.rois)
             for layer in layers_of(model.exported).values() if self.trains else ():
                 layer.finish(partial(self.calibration_passes, model, "Calibration", model.exported))
-            if self.domains.target is not None:
+            if self.domains.target is not None or not model.adapter.has_features:
                 return {}
             if folded_layers(model.exported):  # so that the checkpoint holds real statistics
                 rebase(

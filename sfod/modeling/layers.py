@@ -13,6 +13,8 @@ from sfod.data.loader import Input
 from sfod.errors import SfodError
 from sfod.modeling.adapters import Pass, Passes
 from sfod.modeling.adapters.batch import Batch
+from sfod.modeling.adapters.interface import NO_FEATURES
+from sfod.modeling.adapters.parts import device_of
 from sfod.modeling.meta_arch.step import Term
 from sfod.registry import ADAPTERS, LAYERS
 
@@ -67,6 +69,8 @@ def attach(
             continue
         if adapter.task not in kind.tasks:
             raise SfodError(f"The layer '{name}' is for {' and '.join(kind.tasks)} only.")
+        if not adapter.has_features:
+            raise SfodError(f"The layer '{name}' {NO_FEATURES}")
         if not layers_of(model):
             model.sfod_layers, model.sfod_batch = nn.ModuleDict(), Batch()
             model.forward = partial(_predict, adapter, model)
@@ -91,7 +95,7 @@ def attach(
 
 def _predict(adapter: type[Pass], model: Any, inputs: Sequence[Input]) -> Outputs:
     def plain(inputs: Sequence[Input]) -> Outputs:
-        images = [record["image"].to(model.pixel_mean.device) for record in inputs]
+        images = [record["image"].to(device_of(model)) for record in inputs]
         adapter(model, images).announce()
         return type(model).forward(model, inputs)
 

@@ -28,3 +28,17 @@ SFOD:
   EPOCHS: 2
   STRETCH: true
 SOLVER: {BASE_LR: 0.0001, MAX_ITER: 600, WARMUP_ITERS: 10, LR_SCHEDULER_NAME: WarmupCosineLR}
+TASKS:
+  detection:
+    # Such a detector learns by its own losses, which take only hard labels. Its heads stay as they
+    # are, so that it keeps the classes that the target never shows.
+    WITHOUT_FEATURES:
+      SFOD:
+        VIEWS: {focus: null}
+        LABELER:
+          threshold: {score: 0.4, ignore_above: 1.0}
+        LOSSES:
+          scored_boxes: null
+          pseudo_boxes: {heads: true}
+        SCOPE: backbone
+      SOLVER: {BASE_LR: 0.00001}

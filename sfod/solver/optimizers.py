@@ -8,7 +8,8 @@ from torch.optim import Optimizer
 from sfod.config import shipped_value
 from sfod.errors import SfodError
 from sfod.modeling import Learner
-from sfod.modeling.backbone.stages import STAGES, apply_scope, stage_parameters, stages
+from sfod.modeling.adapters.parts import STAGES, stage_parameters, stages
+from sfod.solver.scope import apply_scope
 
 
 def _check_stages(cfg: CfgNode, model: Learner) -> None:

@@ -18,9 +18,9 @@ from sfod import SfodError
 from sfod.config import adaptation_config, training_config
 from sfod.config.yaml_files import read_yaml
 from sfod.modeling import Learner
-from sfod.modeling.backbone.stages import apply_scope
 from sfod.modeling.build import build_plain
 from sfod.solver.optimizers import build_optimizers
+from sfod.solver.scope import apply_scope
 
 
 def model_file(folder, text):

@@ -38,7 +38,7 @@ class Consensus(Method):
         balance: the fraction of the schedule that is drawn by boxes, rare classes first.
         sample: on how many images with objects the statistics and the scale are chosen.
         shares: the fractions of `SFOD.NORM.BLEND` to try.
-        gains: the contrast factors to try on a model whose statistics are folded away.
+        gains: the contrast factors to try on a model with FrozenBN.
         foundation: the model of the teacher `huggingface`, which then votes beside `SFOD.TEACHERS`.
 
     Attributes:
@@ -97,7 +97,8 @@ class Consensus(Method):
         }
         self.ema = own.get("ema") if 0 < model.ema < 1 else None
         count = model.adapter.num_classes(self.cfg)
-        outside = OutsideTeachers(self.cfg, named, self.domains.target, self.domains.classes, count)
+        target, classes = self.domains.target, self.domains.classes
+        outside = OutsideTeachers(self.cfg, named, target, classes, count, model.student)
         self.teacher = ConsensusTeacher(model.student, own.get("views"), outside)
 
     def prepare(self, model: Learner, source_statistics: Mapping[str, Tensor]) -> None:

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from sfod.methods.default.agreement import FlipConsistency
 from sfod.modeling.adapters import Passes
+from sfod.modeling.adapters.parts import mean_pixel
 from sfod.modeling.norms.batch_norm import (
-    folded_layers,
+    frozen_layers,
     measure_statistics,
     rebase,
     statistics_layers,
@@ -122,7 +123,7 @@ def dehaze(image: Tensor) -> Tensor:
 def _restorations(
     model: Any, measure: Measure, passes: Passes, rois: int, gains: Sequence[float]
 ) -> Iterator[Candidate]:
-    """Candidates for a model whose statistics are folded away.
+    """Candidates for a model with FrozenBN, whose statistics may be ImageNet's or folded away.
 
     Restored target images stand in for the source. Each layer is then rescaled so that its
     activation statistics on the real images match those on the restored ones. A candidate may
@@ -132,7 +133,7 @@ def _restorations(
     min_ratio = max(baseline.overall.ratio, _SOUND_RATIO) - _RATIO_TOLERANCE
 
     def stretch(gain: float, image: Tensor) -> Tensor:
-        return gain * (image - image.mean(dim=(1, 2), keepdim=True)) + model.pixel_mean
+        return gain * (image - image.mean(dim=(1, 2), keepdim=True)) + mean_pixel(model)
 
     remedies: dict[str, Callable[[Tensor], Tensor]] = {
         **{f"{gain:g} times less contrast": partial(stretch, gain) for gain in gains},
@@ -164,21 +165,25 @@ def choose_statistics(
 
     Args:
         shares: the target's shares in the statistics to try. Without any, nothing is tried.
-        gains: the contrast factors to try on a model whose statistics are folded away.
+        gains: the contrast factors to try on a model with FrozenBN.
 
     Returns:
         A description of the chosen statistics; empty for those that the model came with.
     """
+    searches: list[Callable[..., Iterator[Candidate]]] = []
     if shares and statistics_layers(model):
-        candidates = _blends(model, measure, passes, rois, shares)
-    elif shares and folded_layers(model):
-        candidates = _restorations(model, measure, passes, rois, gains)
-    else:
+        searches.append(partial(_blends, shares=shares))
+    if shares and frozen_layers(model):
+        searches.append(partial(_restorations, gains=gains))
+    if not searches:
         return ""
-    best, chosen, chosen_state = max(measure("").overall.net, 0), "", copy_state(model)
-    for name, found, state in candidates:
-        # Later candidates change more, so each must clearly beat the best.
-        if found.net > best + _MARGIN:
-            best, chosen, chosen_state = found.net, name, state
+    source = copy_state(model)
+    best, chosen, chosen_state = max(measure("").overall.net, 0), "", source
+    for search in searches:
+        model.load_state_dict(source)
+        for name, found, state in search(model, measure, passes, rois):
+            # Later candidates change more, so each must clearly beat the best.
+            if found.net > best + _MARGIN:
+                best, chosen, chosen_state = found.net, name, state
     model.load_state_dict(chosen_state)
     return chosen

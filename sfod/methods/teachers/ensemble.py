@@ -64,6 +64,7 @@ class OutsideTeachers(nn.Module):
         target: Loader,
         classes: Sequence[str],
         num_classes: int,
+        student: nn.Module,
     ) -> None:
         super().__init__()
         self.classes, self.num_classes, self.pixel_range = classes, num_classes, target.pixel_range
@@ -71,7 +72,9 @@ class OutsideTeachers(nn.Module):
         offered = {
             "device": cfg.MODEL.DEVICE,
             "bfloat16": uses_bfloat16(cfg),
+            "fast_kernels": cfg.SFOD.FAST_KERNELS,
             "target_files": target.files,
+            "student": student,
         }
         for kind, arguments in named.items():
             failure = ""

@@ -1,5 +1,6 @@
 """One adapter for each kind of model, registered under its meta-architecture's name."""
 
+from sfod.modeling.adapters import fcos, huggingface, torchvision
 from sfod.modeling.adapters.classifier import ClassifierPass
 from sfod.modeling.adapters.detector import DetectorPass
 from sfod.modeling.adapters.interface import Pass, Passes
@@ -15,4 +16,7 @@ __all__ = [
     "RCNNPass",
     "RetinaNetPass",
     "SegmenterPass",
+    "fcos",
+    "huggingface",
+    "torchvision",
 ]

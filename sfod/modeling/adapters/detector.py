@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from detectron2.config import CfgNode
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 from torchvision.ops import box_area, box_iou
@@ -76,7 +77,8 @@ def best_overlap(boxes: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class DetectorPass(Pass):
-    """An adapter for one more kind of detector fills in the methods that raise here."""
+    """An adapter for one more kind of detector fills in `detections` and `box_losses`. Unless it
+    sets `has_features` to False, it also fills in the other methods that raise here."""
 
     task = "detection"
     label_key = "instances"
@@ -84,6 +86,10 @@ class DetectorPass(Pass):
     @cached_property
     def _outputs(self) -> dict[BoxSites, BoxOutputs]:
         return {}
+
+    @staticmethod
+    def num_classes(cfg: CfgNode) -> int:
+        return cfg.MODEL.ROI_HEADS.NUM_CLASSES
 
     @staticmethod
     def levels(model: Any) -> list[str]:

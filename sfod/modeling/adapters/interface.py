@@ -14,6 +14,11 @@ from sfod.data.loader import Input
 from sfod.losses import Rows
 from sfod.modeling.adapters.batch import Batch
 
+NO_FEATURES = (
+    "needs RoI features or feature maps, which this kind of detector does not give. The methods "
+    "default, mean_teacher and adabn work without them."
+)
+
 
 class Pass:
     """One batch going through one plain model. Each part is computed when first asked for.
@@ -29,10 +34,15 @@ class Pass:
     Attributes:
         task: "detection", "classification" or "segmentation".
         label_key: the key under which an input holds this task's labels.
+        has_features: whether it gives rows and feature maps. A detector without them needs only
+            `detections` and `box_losses`, and recipes that need more refuse it.
+        numbers_background: whether class 0 may be the background, which users need not name.
     """
 
     task: ClassVar[str]
     label_key: ClassVar[str]
+    has_features: ClassVar[bool] = True
+    numbers_background: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -73,7 +83,10 @@ class Pass:
         images = [(image - self.model.pixel_mean) / self.model.pixel_std for image in self.images]
         # detectron2's own padding would cut the gradient of generated images.
         unit = max(self.model.backbone.size_divisibility, 1)
-        height, width = (-(-max(sides) // unit) * unit for sides in zip(*self.sizes))
+        square = getattr(self.model.backbone, "padding_constraints", {}).get("square_size", 0)
+        if square:  # as ViTDet is trained
+            square = max(square, *(max(size) for size in self.sizes))
+        height, width = (-(-max(*sides, square) // unit) * unit for sides in zip(*self.sizes))
         padded = [F.pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) for x in images]
         return ImageList(torch.stack(padded), self.sizes)
 

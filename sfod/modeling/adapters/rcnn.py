@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from detectron2.config import CfgNode
 from detectron2.modeling.poolers import assign_boxes_to_levels
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
@@ -37,10 +36,6 @@ def dense_heads(model: Any) -> list[str]:
 
 @ADAPTERS.register("GeneralizedRCNN")
 class RCNNPass(DetectorPass):
-    @staticmethod
-    def num_classes(cfg: CfgNode) -> int:
-        return cfg.MODEL.ROI_HEADS.NUM_CLASSES
-
     @staticmethod
     def feature_dim(model: Any) -> int:
         return _first(model.roi_heads.box_predictor).cls_score.in_features

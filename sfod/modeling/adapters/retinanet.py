@@ -12,7 +12,7 @@ from torch import Tensor
 from sfod.modeling.adapters.detector import BoxOutputs, BoxSites, DetectorPass, best_overlap
 from sfod.registry import ADAPTERS
 
-_LEAST_POSITIVES = 8  # an image; keeps the loss of a batch without objects in scale
+LEAST_POSITIVES = 8  # an image; keeps the loss of a batch without objects in scale
 
 
 @ADAPTERS.register("RetinaNet")
@@ -98,5 +98,5 @@ class RetinaNetPass(DetectorPass):
             image_labels[near & (image_labels == model.num_classes)] = -1
         # detectron2 carries this average between steps but never saves it. Use the batch's own.
         positives = sum(int(((x >= 0) & (x < model.num_classes)).sum()) for x in labels)
-        model.loss_normalizer = max(positives, _LEAST_POSITIVES * len(labels))
+        model.loss_normalizer = max(positives, LEAST_POSITIVES * len(labels))
         return model.losses(anchors, logits, labels, deltas, matched)

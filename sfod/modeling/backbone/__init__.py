@@ -1,4 +1,4 @@
-"""Backbones: the bridge from sfod's registry to detectron2's, VGG-16, and a backbone's stages."""
+"""Backbones: the bridge from sfod's registry to detectron2's, and VGG-16."""
 
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec

@@ -22,6 +22,7 @@ _OUTPUT_LAYERS = (
     "bbox_pred",
     "objectness_logits",
     "anchor_deltas",
+    "ctrness",
     "predictor",
     "head",
 )

@@ -15,9 +15,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from sfod.data.loader import Input, open_target
 from sfod.errors import SfodError
 from sfod.modeling.adapters import Pass
-from sfod.modeling.backbone.stages import apply_scope
 from sfod.modeling.meta_arch.step import Step
 from sfod.modeling.norms.batch_norm import measure_statistics
+from sfod.solver.scope import apply_scope
 
 if TYPE_CHECKING:
     from sfod.modeling.meta_arch.learner import Learner

@@ -17,6 +17,7 @@ from sfod.data.loader import Input, image_format
 from sfod.errors import SfodError
 from sfod.losses.needs import Need
 from sfod.modeling.adapters import DetectorPass, Pass, Passes
+from sfod.modeling.adapters.parts import backbone_of, device_of
 from sfod.modeling.adapters.rcnn import dense_heads
 from sfod.modeling.build import adapter_for, build_plain, load_strictly
 from sfod.modeling.fast import accelerate
@@ -92,7 +93,8 @@ class Learner(nn.Module):
             {name: (layers[name], given.get("weight", 1.0)) for name, given in named.items()},
             self.adapter.task == "detection",
             self.adapter.num_classes(cfg),
-            feature_dim=self.adapter.feature_dim(self.student),
+            self.adapter.has_features,
+            feature_dim=self.adapter.feature_dim(self.student) if self.adapter.has_features else 0,
             student=self.student,
             domains=max(len(cfg.DATASETS.TRAIN), 1),
         )
@@ -102,10 +104,15 @@ class Learner(nn.Module):
                 raise SfodError(f"The loss '{self.needs[need]}' is for {' and '.join(tasks)} only.")
         self.labeler = None
         if Need.LABELER in self.needs:
-            self.labeler = LABELERS.build(*_only(enabled(sfod.LABELER), "threshold"))
+            name, arguments = _only(enabled(sfod.LABELER), "threshold")
+            if arguments.get("ignore_above", 1) < 1 and not self.adapter.has_features:
+                raise SfodError("This detector's losses cannot ignore a box: unset `ignore_above`.")
+            self.labeler = LABELERS.build(name, arguments)
         self._build_discriminators(
             enabled(sfod.IMAGE_DISCRIMINATOR), enabled(sfod.INSTANCE_DISCRIMINATOR)
         )
+        if sfod.FAST_KERNELS:
+            accelerate(self.image_discriminators)
 
         self.ema, self.ema_period = sfod.EMA, sfod.EMA_PERIOD
         self._labels_only = not self.objective.losses or (cfg.DATASETS.TRAIN and not sfod.TARGET)
@@ -154,7 +161,7 @@ class Learner(nn.Module):
     def _check_preparation(self, cfg: CfgNode) -> None:
         """The model must carry the layers that the recipe's source-time training leaves in it."""
         recipe = cfg.SFOD.PREPARATION
-        for name in enabled(recipe_value(recipe, self.adapter.task, "SFOD.LAYERS") or {}):
+        for name in enabled(recipe_value(recipe, cfg, "SFOD.LAYERS") or {}):
             if getattr(LAYERS[name], "stays", True) and name not in layers_of(self.student):
                 raise SfodError(
                     f"The method '{cfg.SFOD.RECIPE}' needs a model with the layer '{name}'. Train "
@@ -165,9 +172,9 @@ class Learner(nn.Module):
         self.image_discriminators = nn.ModuleDict()
         self.instance_discriminators = nn.ModuleList()
         self.strides: dict[str, int] = {}
-        if not issubclass(self.adapter, DetectorPass):
+        if not (issubclass(self.adapter, DetectorPass) and self.adapter.has_features):
             return
-        shapes = self.student.backbone.output_shape()
+        shapes = backbone_of(self.student).output_shape()
         self.strides = {name: shapes[name].stride for name in self.adapter.levels(self.student)}
         if Need.IMAGE_DISCRIMINATOR in self.needs:
             for level in self.strides:
@@ -182,11 +189,10 @@ class Learner(nn.Module):
             for _ in range(count):
                 discriminator = DISCRIMINATORS.build(name, arguments, channels=channels)
                 self.instance_discriminators.append(discriminator)
-        accelerate(self.image_discriminators)
 
     @property
     def device(self) -> torch.device:
-        return self.student.pixel_mean.device
+        return device_of(self.student)
 
     @property
     def exported(self) -> Any:

@@ -10,6 +10,9 @@ In each step:
 `Step` runs the two passes, and `Learner.after_step` does the averaging for every method.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.structures import Instances
 from torch import Tensor
@@ -62,6 +65,10 @@ class PseudoBoxes(Term):
     def __init__(self, heads: bool = True) -> None:
         super().__init__()
         self.heads = heads
+
+    @staticmethod
+    def reads_features(arguments: Mapping[str, Any]) -> bool:
+        return not arguments.get("heads", True)
 
     def forward(self, step: Step) -> dict[str, Tensor]:
         assert isinstance(step.student, DetectorPass)

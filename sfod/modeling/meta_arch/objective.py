@@ -8,8 +8,14 @@ from torch import Tensor, nn
 
 from sfod.errors import SfodError, nearest
 from sfod.losses.needs import Need
+from sfod.modeling.adapters.interface import NO_FEATURES
 from sfod.modeling.meta_arch.step import Step, Term
 from sfod.registry import LOSSES, enabled
+
+
+def _reads_features(loss: Any, arguments: Mapping[str, Any]) -> bool:
+    is_term = isinstance(loss, type) and issubclass(loss, Term)
+    return not is_term or loss.reads_features(arguments)
 
 
 class Objective(nn.Module):
@@ -18,6 +24,7 @@ class Objective(nn.Module):
 
     Args:
         layers: name -> a layer of the model and its weight. Those with a loss join the others.
+        has_features: whether the model gives rows and feature maps.
 
     Attributes:
         needs: what the losses need -> the name of one that needs it.
@@ -29,6 +36,7 @@ class Objective(nn.Module):
         layers: Mapping[str, tuple[Any, float]],
         detection: bool,
         num_classes: int,
+        has_features: bool = True,
         **offered: Any,
     ) -> None:
         super().__init__()
@@ -42,6 +50,8 @@ class Objective(nn.Module):
                 raise SfodError(f"SFOD.LOSSES.{name}.weight must be a number, not {weight!r}.")
             if weight == 0:
                 continue
+            if not has_features and _reads_features(LOSSES[name], arguments):
+                raise SfodError(f"The loss '{name}' {NO_FEATURES}")
             classes = num_classes + (detection and background)
             self.losses[name] = LOSSES.build(name, arguments, num_classes=classes, **offered)
             self.weights[name] = weight

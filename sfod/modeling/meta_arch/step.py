@@ -1,6 +1,6 @@
 """One training step's passes, each run at most once, and only if a loss asks for it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -30,6 +30,12 @@ class Term(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
+
+    @staticmethod
+    def reads_features(arguments: Mapping[str, Any]) -> bool:
+        """Whether, with these config arguments, it needs more of a detector than its detections and
+        its losses on given boxes."""
+        return True
 
 
 class Step:

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from sfod.losses.distributed import all_sum
-from sfod.modeling.adapters import Pass
+from sfod.modeling.adapters import DetectorPass, Pass
 from sfod.modeling.adapters.batch import Batch
+from sfod.modeling.adapters.parts import backbone_of
 
 NORM_LAYERS = (_BatchNorm, nn.GroupNorm, nn.LayerNorm)
 NO_STATISTICS = (
@@ -39,14 +40,21 @@ def statistics_layers(model: nn.Module) -> dict[str, Any]:
 
 def backbone_layers(model: nn.Module) -> list[Any]:
     """The `statistics_layers` of the backbone."""
-    return [m for name, m in statistics_layers(model).items() if name.startswith("backbone.")]
+    in_backbone = set(backbone_of(model).modules())
+    return [layer for layer in statistics_layers(model).values() if layer in in_backbone]
+
+
+def frozen_layers(model: nn.Module) -> list[Any]:
+    """The FrozenBN layers of a model that has no live ones. Their statistics may be the source's,
+    ImageNet's, or folded away."""
+    live = any(not _was_frozen(layer) for layer in statistics_layers(model).values())
+    kept = any(hasattr(layer, "keeps_own_statistics") for layer in model.modules())
+    return [] if live or kept else [layer for layer in model.modules() if _was_frozen(layer)]
 
 
 def folded_layers(model: nn.Module) -> list[Any]:
-    """The FrozenBN layers of a model that has no statistics at all."""
-    frozen = [layer for layer in model.modules() if _was_frozen(layer)]
-    kept = any(hasattr(layer, "keeps_own_statistics") for layer in model.modules())
-    return [] if kept or statistics_layers(model) else frozen
+    """The `frozen_layers` of a model that has no statistics at all."""
+    return [] if statistics_layers(model) else frozen_layers(model)
 
 
 def _was_frozen(layer: nn.Module) -> bool:
@@ -111,9 +119,13 @@ def _measure(
         if live:
             _store(layer, *moments(totals[layer]))
 
-    backbone = set(model.backbone.modules())
+    backbone = set(backbone_of(model).modules())
     in_backbone, in_heads = ([m for m in layers if (m in backbone) == x] for x in (True, False))
     for run in passes:
+        if isinstance(run, DetectorPass) and not run.has_features:
+            with observing(layers, None, add):
+                run.detections()
+            continue
         with observing(in_backbone, run.announce(), add), observing(in_heads, None, add):
             _ = run.rows(run.sites(run.windows, rois)) if in_heads else run.maps
     pooled = {layer: all_sum(total) for layer, total in totals.items()}
@@ -127,9 +139,9 @@ def _store(layer: Any, mean: Tensor, variance: Tensor) -> None:
 
 @torch.no_grad()
 def rebase(model: nn.Module, passes: Iterable[Pass], rois: int) -> None:
-    """Give the `folded_layers` the statistics of `passes`, without changing what they compute."""
+    """Give the `frozen_layers` the statistics of `passes`, without changing what they compute."""
     for layer, (mean, variance) in _measure(
-        model, folded_layers(model), passes, rois, False
+        model, frozen_layers(model), passes, rois, False
     ).items():
         scale = layer.weight * (layer.running_var + layer.eps).rsqrt()
         layer.bias += scale * (mean - layer.running_mean)

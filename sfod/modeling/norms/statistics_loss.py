@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from sfod.errors import SfodError
 from sfod.losses import statistics_distance
+from sfod.modeling.adapters.parts import backbone_of
 from sfod.modeling.meta_arch.step import Step, Term
 from sfod.modeling.norms.batch_norm import NO_STATISTICS, backbone_layers, observing
 from sfod.registry import LOSSES
@@ -39,5 +40,5 @@ class NormStatistics(Term):
 
         # A pass of its own: the one that other losses share may have run already, unobserved.
         with observing(layers, student.announce(), record):
-            student.model.backbone(student.padded.tensor)
+            backbone_of(student.model)(student.padded.tensor)
         return torch.stack(distances).sum()

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from sfod.errors import SfodError
 from sfod.methods.base import Method
 from sfod.modeling import Learner
-from sfod.modeling.backbone.stages import stages
+from sfod.modeling.adapters.parts import backbone_of, stages
 from sfod.registry import METHODS
 
 
@@ -18,7 +18,7 @@ def blocks(model: Any) -> list[list[nn.Parameter]]:
         raise SfodError("Training bottom up needs a ResNet's stages.")
     place = {p: i for i, module in enumerate(stages(model).values()) for p in module.parameters()}
     found: dict[int, list[nn.Parameter]] = {}
-    for name, parameter in model.backbone.named_parameters():
+    for name, parameter in backbone_of(model).named_parameters():
         if parameter.requires_grad:
             index = place.get(parameter, len(place) if name.startswith(("fpn", "top")) else 0)
             found.setdefault(index, []).append(parameter)

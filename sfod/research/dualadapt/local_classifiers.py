@@ -14,6 +14,7 @@ from sfod.errors import SfodError
 from sfod.losses.adversarial import discrepancy
 from sfod.losses.distributed import all_sum
 from sfod.losses.needs import Need
+from sfod.modeling.adapters.parts import backbone_of
 from sfod.modeling.layers import Layer, Outputs, Predict
 from sfod.modeling.meta_arch.step import Step
 from sfod.registry import LAYERS
@@ -77,7 +78,7 @@ class LocalClassifiers(Layer):
     def _server(self, step: Step) -> Tensor:
         run = step.source
         images = run.padded.tensor
-        features = run.model.backbone((images + images.roll(1, 0)) / 2)
+        features = backbone_of(run.model)((images + images.roll(1, 0)) / 2)
 
         def fixed(head: Any) -> Tensor:
             return F.linear(features, head.weight.detach(), head.bias.detach()).float()

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from sfod.losses.needs import Need
 from sfod.modeling.adapters.batch import Batch
+from sfod.modeling.adapters.parts import backbone_of
 from sfod.modeling.layers import Layer
 from sfod.registry import LAYERS
 
@@ -32,7 +33,7 @@ class InputTransform(Layer):
         self.kept = nn.Parameter(torch.ones(()))
         self.gain = nn.Parameter(torch.ones(3, 1, 1))
         self.offset = nn.Parameter(torch.zeros(3, 1, 1))
-        model.backbone.register_forward_pre_hook(self._transform)
+        backbone_of(model).register_forward_pre_hook(self._transform)
 
     def _transform(self, module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         (x,) = inputs

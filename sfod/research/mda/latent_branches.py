@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from sfod.losses import Rows, entropy
 from sfod.losses.needs import Need
 from sfod.modeling.adapters.batch import Batch
-from sfod.modeling.backbone.stages import trunk
+from sfod.modeling.adapters.parts import trunk
 from sfod.modeling.meta_arch.step import Step
 from sfod.registry import LAYERS
 from sfod.research.shared.domain_branches import DomainBranches

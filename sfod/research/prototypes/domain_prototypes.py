@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from sfod.losses.needs import Need
 from sfod.modeling.adapters.batch import Batch
+from sfod.modeling.adapters.parts import backbone_of
 from sfod.modeling.layers import Layer
 from sfod.modeling.meta_arch.step import Step
 from sfod.registry import LAYERS
@@ -35,7 +36,7 @@ class DomainPrototypes(Layer):
         last = nn.Linear(feature_dim, feature_dim, bias=False)
         nn.init.zeros_(last.weight)
         self.mlp = nn.Sequential(nn.Linear(feature_dim + width, feature_dim), nn.ReLU(), last)
-        model.backbone.register_forward_hook(self._condition)
+        backbone_of(model).register_forward_hook(self._condition)
 
     @staticmethod
     def _means(embedded: Tensor, members: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torchvision.ops import roi_align
 from sfod.losses.needs import Need
 from sfod.modeling.adapters import DetectorPass
 from sfod.modeling.adapters.batch import Batch
+from sfod.modeling.adapters.parts import backbone_of
 from sfod.modeling.layers import Layer
 from sfod.modeling.meta_arch.step import Step
 from sfod.modeling.norms.batch_norm import NORM_LAYERS
@@ -79,7 +80,9 @@ class SagNet(Layer):
         logits = self.style_branch(
             restyle(maps[other].detach(), style[other].detach(), style)
         ).float()
-        norms = [m for m in step.learner.student.backbone.modules() if isinstance(m, NORM_LAYERS)]
+        norms = [
+            m for m in backbone_of(step.learner.student).modules() if isinstance(m, NORM_LAYERS)
+        ]
         adversarial = -self.adversarial_weight * logits.log_softmax(dim=1).mean()
         return {
             "style": restrict_gradient(

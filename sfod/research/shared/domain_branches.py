@@ -12,6 +12,7 @@ from sfod.data.loader import Input
 from sfod.errors import SfodError
 from sfod.losses.needs import Need
 from sfod.modeling.adapters.batch import Batch
+from sfod.modeling.adapters.parts import backbone_of
 from sfod.modeling.fusion import merge_outputs
 from sfod.modeling.layers import Layer, Outputs, Predict
 from sfod.modeling.norms.batch_norm import NO_STATISTICS, backbone_layers
@@ -43,14 +44,16 @@ class DomainBranches(Layer):
             raise SfodError(f"Norms cannot be split by domain: {NO_STATISTICS}")
         self.batch, self.live, self.branches = batch, live, branches
         self.shares = torch.ones(0, branches)
-        children = [(p, *child) for p in model.backbone.modules() for child in p.named_children()]
+        children = [
+            (p, *child) for p in backbone_of(model).modules() for child in p.named_children()
+        ]
         norms = [c for c in children if type(c[2]) in (nn.BatchNorm2d, nn.SyncBatchNorm)]
         norms = norms or [c for c in children if isinstance(c[2], FrozenBatchNorm2d)]
         if not norms:
             raise SfodError("The backbone has no plain batch norm to split by domain.")
         for parent, name, norm in (c for c in norms if c[2] not in skipped):
             setattr(parent, name, DomainNorm(norm, self, branches, self.private))
-        model.backbone.register_forward_pre_hook(self._route)
+        backbone_of(model).register_forward_pre_hook(self._route)
 
     def _route(self, module: nn.Module, inputs: Any) -> None:
         self.shares = F.one_hot(self.batch.domains % self.branches, self.branches).float()

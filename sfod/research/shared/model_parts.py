@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sfod.data.loader import Input
 from sfod.errors import SfodError
 from sfod.modeling.adapters import Pass
-from sfod.modeling.backbone.stages import stages, trunk
+from sfod.modeling.adapters.parts import backbone_of, stages, trunk
 
 
 def stage(model: Any, name: str) -> nn.Module:
@@ -34,7 +34,7 @@ def output_of(model: Any, name: str, images: Tensor) -> Tensor:
 
     try:
         with stage(model, name).register_forward_hook(leave):
-            model.backbone(images)
+            backbone_of(model)(images)
     except _Reached as reached:
         return reached.args[0]
     raise SfodError(f"The backbone never runs its module '{name}'.")
@@ -61,7 +61,7 @@ def branch(model: Any, after: str, outputs: int, depth: int = 4) -> nn.Sequentia
 def row_layers(model: Any) -> tuple[nn.Module, list[nn.Linear]]:
     """The module that gives the rows' features, and the linear layers that read them."""
     if isinstance(getattr(model, "head", None), nn.Linear):
-        return model.backbone, [model.head]
+        return backbone_of(model), [model.head]
     heads = getattr(model, "roi_heads", None)
     if heads is None or isinstance(getattr(heads, "box_head", nn.ModuleList()), nn.ModuleList):
         raise SfodError("This needs a classifier, or an R-CNN with one box head (not C4).")

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from sfod.errors import SfodError
 from sfod.modeling.adapters.batch import Batch
-from sfod.modeling.backbone.stages import stages
+from sfod.modeling.adapters.parts import stages
 from sfod.modeling.layers import Layer
 from sfod.registry import LAYERS
 from sfod.research.shared.model_parts import width

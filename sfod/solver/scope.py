@@ -1,4 +1,4 @@
-"""A backbone's stages, by names that hold for detectron2's ResNets and timm's, and what trains."""
+"""Which of a model's parameters train."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,30 +6,8 @@ from typing import Any
 from torch import nn
 
 from sfod.errors import SfodError
+from sfod.modeling.adapters.parts import STAGES, backbone_of, stage_parameters, stages
 from sfod.modeling.norms.batch_norm import NORM_LAYERS
-
-# detectron2's names, and timm's.
-STAGES = {"stem": "maxpool", "res2": "layer1", "res3": "layer2", "res4": "layer3", "res5": "layer4"}
-
-
-def trunk(model: Any) -> nn.Module:
-    """The backbone, without a feature pyramid."""
-    return getattr(model.backbone, "bottom_up", model.backbone)
-
-
-def stages(model: Any) -> dict[str, nn.Module]:
-    """Those of stem and res2 to res5 that the backbone has."""
-    children = dict(trunk(model).named_children())
-    found = {name: children.get(name, children.get(other)) for name, other in STAGES.items()}
-    return {name: module for name, module in found.items() if module is not None}
-
-
-def stage_parameters(model: Any, name: str) -> list[nn.Parameter]:
-    """The parameters of one of `stages`. timm's stem is several modules, ending in the pooling."""
-    modules, children = [stages(model)[name]], list(trunk(model).children())
-    if name == "stem":
-        modules = children[: children.index(modules[0]) + 1]
-    return [parameter for module in modules for parameter in module.parameters()]
 
 
 def apply_scope(
@@ -46,10 +24,11 @@ def apply_scope(
             tops = ", ".join(dict.fromkeys(".".join(name.split(".")[:2]) for name in names))
             raise SfodError(f"SFOD.FROZEN names '{prefix}', but parameters start with: {tops}.")
     norms = {p for m in model.modules() if isinstance(m, NORM_LAYERS) for p in m.parameters(False)}
+    in_backbone = set(backbone_of(model).parameters())
     for name, parameter in model.named_parameters():
         inside = {
             "all": parameter.requires_grad,
-            "backbone": parameter.requires_grad and name.startswith("backbone."),
+            "backbone": parameter.requires_grad and parameter in in_backbone,
             "norm": parameter in norms,
             "none": False,
         }

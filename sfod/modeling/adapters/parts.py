@@ -1,0 +1,55 @@
+"""The parts that every plain model has, for code that holds a model but no `Pass`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_RESNET_STAGES = {  # detectron2's names, and those of timm and torchvision
+    "stem": "maxpool",
+    "res2": "layer1",
+    "res3": "layer2",
+    "res4": "layer3",
+    "res5": "layer4",
+}
+STAGES = tuple(_RESNET_STAGES)
+
+
+def device_of(model: Any) -> torch.device:
+    """Where a model computes."""
+    return model.pixel_mean.device
+
+
+def mean_pixel(model: Any) -> Tensor:
+    """[C, 1, 1], the mean colour of the images that it was trained on, from 0 to 255."""
+    return model.pixel_mean
+
+
+def backbone_of(model: Any) -> Any:
+    """Everything below the heads, with any feature pyramid."""
+    return model.backbone
+
+
+def trunk(model: Any) -> Any:
+    """The backbone, without a feature pyramid or a library's wrappers."""
+    backbone = backbone_of(model)
+    resnets = (x for x in backbone.modules() if hasattr(x, "layer1") or hasattr(x, "embedder"))
+    return getattr(backbone, "bottom_up", None) or next(resnets, backbone)
+
+
+def stages(model: Any) -> dict[str, nn.Module]:
+    """Those of `STAGES` that the backbone has."""
+    network = trunk(model)
+    if hasattr(network, "embedder"):  # a convolutional backbone of transformers
+        return dict(zip(STAGES, [network.embedder, *network.encoder.stages]))
+    children = dict(network.named_children())
+    found = {x: children.get(x, children.get(other)) for x, other in _RESNET_STAGES.items()}
+    return {name: module for name, module in found.items() if module is not None}
+
+
+def stage_parameters(model: Any, name: str) -> list[nn.Parameter]:
+    """The parameters of one of `stages`. timm's stem is several modules, ending in the pooling."""
+    modules, children = [stages(model)[name]], list(trunk(model).children())
+    if name == "stem":
+        modules = children[: children.index(modules[0]) + 1]
+    return [parameter for module in modules for parameter in module.parameters()]
