@@ -61,15 +61,15 @@ def _small_constructor(family, kind):
             anchors = detection.rpn.AnchorGenerator([[16], [32], [64]], [[1.0]] * 3)
             arguments |= {"rpn_anchor_generator": anchors, "box_batch_size_per_image": 16}
             arguments |= {"rpn_post_nms_top_n_test": 16}
-            arguments |= {"box_head": detection.faster_rcnn.TwoMLPHead(32 * 49, 1024)}
+            arguments |= {"box_head": detection.faster_rcnn.TwoMLPHead(64 * 49, 1024)}
         else:
             layers, channels, top = (
                 ["layer1", "layer2", "layer3"],
                 [64, 128, 256],
-                LastLevelP6P7(32, 32),
+                LastLevelP6P7(64, 64),
             )
         returned = {name: str(index) for index, name in enumerate(layers)}
-        backbone = BackboneWithFPN(trunk, returned, channels, 32, top)
+        backbone = BackboneWithFPN(trunk, returned, channels, 64, top)
         return kind(backbone, num_classes, **{"min_size": 48, "max_size": 100} | arguments)
 
     if f"{family}_small" not in list_models():

@@ -63,7 +63,7 @@ def _check(cfg: CfgNode) -> None:
         "SFOD.LOSS_LR": cfg.SFOD.LOSS_LR,
         "SFOD.ACCUMULATE": cfg.SFOD.ACCUMULATE > 1,
         "SFOD.KEEP_PERIOD": cfg.SFOD.KEEP_PERIOD,
-        "SFOD.PRECISION": cfg.SFOD.PRECISION == "bfloat16",
+        "SFOD.PRECISION": cfg.SFOD.PRECISION in ("bfloat16", "float16"),
         "SFOD.TEACHERS": enabled(cfg.SFOD.TEACHERS),
         "SFOD.HOOKS": enabled(cfg.SFOD.HOOKS),
     }

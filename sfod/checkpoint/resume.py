@@ -12,7 +12,9 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from sfod.checkpoint.serialization import read_file
+from sfod.config import shipped_value
 from sfod.config.merge import flatten
+from sfod.config.rescale import STRETCH
 from sfod.data.loader import Loader
 from sfod.errors import SfodError
 
@@ -35,9 +37,9 @@ _FREE = (
     "TEST.EVAL_PERIOD",
     "SFOD.OPERATING_THRESHOLD",
     "SFOD.ACCUMULATE",
+    "SFOD.FAST_KERNELS",
     "OUTPUT_DIR",
 )
-_STRETCHED = ("SOLVER.BASE_LR", "SFOD.EMA")  # with SFOD.STRETCH, these follow SOLVER.MAX_ITER
 
 
 def describe(
@@ -70,8 +72,23 @@ def _checksum(files: Sequence[str]) -> str:
     return digest.hexdigest()[:8]
 
 
-def read_state(path: Path, now: Mapping[str, str]) -> dict[str, Any]:
-    """A resume file, if it belongs to the run that `now` describes."""
+def _stretched(then: Mapping[str, str], now: Mapping[str, str], cfg: CfgNode) -> list[str]:
+    """The keys whose change is the one that `SFOD.STRETCH` makes for the new `SOLVER.MAX_ITER`."""
+    if not cfg.SFOD.STRETCH:
+        return []
+    old, new = (max(int(run["SOLVER.MAX_ITER"]), 1) for run in (then, now))
+    steps, batch = (shipped_value(cfg, f"SOLVER.{x}") or 0 for x in ("MAX_ITER", "IMS_PER_BATCH"))
+    recipe = steps * batch / cfg.SOLVER.IMS_PER_BATCH  # shorter runs are not stretched
+    factors = (new / old, max(new, recipe) / max(old, recipe))
+    return [
+        key
+        for key, stretch in STRETCH.items()
+        if any(math.isclose(stretch(float(then[key]), n), float(now[key])) for n in factors)
+    ]
+
+
+def read_state(path: Path, now: Mapping[str, str], cfg: CfgNode) -> dict[str, Any]:
+    """A resume file, if it belongs to the run with the config `cfg`, which `now` describes."""
     state = read_file(path)
     then = state["run"]
     changes = {
@@ -79,8 +96,7 @@ def read_state(path: Path, now: Mapping[str, str]) -> dict[str, Any]:
         for key in sorted({*then, *now})
         if then.get(key) != now.get(key)
     }
-    stretched = now["SFOD.STRETCH"] == "True" and "SOLVER.MAX_ITER" in changes
-    free = _FREE + _STRETCHED if stretched else _FREE
+    free = [*_FREE, *_stretched(then, now, cfg)]
     if barred := [text for key, text in changes.items() if key not in free]:
         advice = "Give the same settings, or start anew in another output folder."
         raise SfodError("\n".join([f"The run in {path.parent} differs:", *barred[:12], advice]))

@@ -25,7 +25,7 @@ from sfod.engine import runtime
 from sfod.engine.output_folder import reporting
 from sfod.errors import SfodError, some
 from sfod.evaluation.detection import MAX_DETECTIONS, Detections
-from sfod.modeling.fast.precision import uses_bfloat16
+from sfod.modeling.fast.precision import precision
 from sfod.progress import console, show, track
 from sfod.report.drawing import draw_boxes
 
@@ -51,8 +51,7 @@ def check(
     hardware = f"{torch.get_num_threads()} CPU thread(s)"
     if cfg.MODEL.DEVICE.startswith("cuda"):
         hardware = torch.cuda.get_device_name() if torch.cuda.device_count() else cfg.MODEL.DEVICE
-    precision = "bfloat16" if uses_bfloat16(cfg) else "float32"
-    console.print(f"An adaptation step works on {hardware}, in {precision}.")
+    console.print(f"An adaptation step works on {hardware}, in {precision(cfg)}.")
 
     folder = Path(output or "output/check")
     problems = [text for name in dataset or () for text in _check_dataset(cfg, name, folder)]

@@ -44,7 +44,7 @@ _CHOICES = {
     "SFOD.SCOPE": ("all", "backbone", "norm", "none"),
     "SFOD.DATA": ("", "source", "both"),
     "SFOD.OPTIMIZER": ("sgd", "adamw"),
-    "SFOD.PRECISION": ("auto", "float32", "bfloat16"),
+    "SFOD.PRECISION": ("auto", "float32", "bfloat16", "float16"),
     "SOLVER.LR_SCHEDULER_NAME": ("WarmupMultiStepLR", "WarmupCosineLR"),
     "SOLVER.WARMUP_METHOD": ("linear", "constant"),
     "SOLVER.CLIP_GRADIENTS.CLIP_TYPE": ("value", "norm"),

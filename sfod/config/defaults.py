@@ -92,9 +92,10 @@ def add_sfod_config(cfg: CfgNode) -> None:
     # It then sees more images, but moves no further from its starting weights.
     sfod.STRETCH = False
     # Each step's SOLVER.IMS_PER_BATCH images go through in this many parts, to save memory.
+    # A step that runs out of GPU memory takes more parts by itself, where its losses allow that.
     sfod.ACCUMULATE = 1
-    # Of training and labelling: "float32", "bfloat16", or "auto" for bfloat16 where the hardware
-    # has it.
+    # Of training and labelling: "float32", "bfloat16" or "float16". "auto" is bfloat16 where the
+    # hardware has it, and float16 on an older GPU with tensor cores.
     sfod.PRECISION = "auto"
     # False runs only the kernels of PyTorch and the model's library, and none of sfod's own.
     sfod.FAST_KERNELS = True

@@ -11,6 +11,12 @@ from sfod.config.yaml_files import Settings
 
 logger = logging.getLogger(__name__)
 
+# What `SFOD.STRETCH` makes of a value, in a run that is n times as long.
+STRETCH: dict[str, Callable[[float, float], float]] = {
+    "SOLVER.BASE_LR": lambda rate, n: rate / n**0.5,
+    "SFOD.EMA": lambda ema, n: ema ** (1 / n),
+}
+
 
 def rescale(cfg: CfgNode, groups: list[list[Settings]]) -> None:
     """Rescale the rate, schedule and EMA that were written for another batch size or, with
@@ -22,11 +28,11 @@ def rescale(cfg: CfgNode, groups: list[list[Settings]]) -> None:
     power = 1 if cfg.SFOD.OPTIMIZER == "sgd" else 0.5
     # Of a value, for batches k times as large and a run that shows n times the images.
     rules: dict[str, Callable[[Any, float, float], Any]] = {
-        "SOLVER.BASE_LR": lambda v, k, n: v * k**power / n**0.5,
+        "SOLVER.BASE_LR": lambda v, k, n: STRETCH["SOLVER.BASE_LR"](v * k**power, n),
         "SOLVER.MAX_ITER": lambda v, k, n: max(round(v / k), min(v, 1)),
         "SOLVER.WARMUP_ITERS": lambda v, k, n: round(v / k),
         "SOLVER.STEPS": lambda v, k, n: tuple(round(step / k) for step in v),
-        "SFOD.EMA": lambda v, k, n: v ** (k / n),
+        "SFOD.EMA": lambda v, k, n: STRETCH["SFOD.EMA"](v**k, n),
     }
     written_for: dict[str, tuple[int, int]] = {}
     batch = shown = 0

@@ -131,7 +131,7 @@ def fit(
     trainer = Trainer(cfg, learner, method, guard, described, keep, evaluate)
     resuming = resume and (folder / RESUME_FILE).exists()
     if resuming:
-        trainer.restore(read_state(folder / RESUME_FILE, trainer.run))
+        trainer.restore(read_state(folder / RESUME_FILE, trainer.run, cfg))
     comm.synchronize()  # every process has looked at the folder before any writes to it
     with logging_to(folder):
         logger.info("From %s, at step %d.", start.origin or "random weights", trainer.step)

@@ -130,6 +130,8 @@ class Trainer:
 
     def _any(self, flag: bool) -> bool:
         """Whether it holds in any process."""
+        if comm.get_world_size() == 1:
+            return flag
         return bool(all_sum(torch.tensor(int(flag), device=self.model.device)))
 
     def _lay_groundwork(self) -> None:

@@ -1,5 +1,6 @@
 """One optimisation step: precision, accumulation, other processes, clipping, the schedule."""
 
+import logging
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -14,10 +15,17 @@ from torch.nn.parallel import DistributedDataParallel
 from sfod.data.loader import Input
 from sfod.errors import SfodError
 from sfod.losses.distributed import all_mean
+from sfod.losses.needs import Need
 from sfod.methods import Method
 from sfod.modeling import Learner
+from sfod.modeling.fast.precision import precision
 from sfod.modeling.layers import layers_of
 from sfod.solver.schedule import lr_multiplier
+
+logger = logging.getLogger(__name__)
+
+_FIRST_LOSS_SCALE = 2.0**12
+_WHOLE_BATCH = {Need.TWO_IMAGES, Need.TWO_IMAGES_PER_DOMAIN, Need.DOMAINS}
 
 
 class Updater:
@@ -25,6 +33,9 @@ class Updater:
 
     Attributes:
         damping: a further factor on every rate, lowered after a roll-back.
+        parts: into how many a batch is split. It grows if the GPU's memory runs out.
+        loss_scale: a factor on the loss, so that small gradients survive in float16. It is halved,
+            and the pass repeated, whenever it makes a gradient overflow.
     """
 
     def __init__(self, cfg: CfgNode, model: Learner, method: Method) -> None:
@@ -37,7 +48,8 @@ class Updater:
             )
         self.optimizers = method.optimizers(model)
         self.rates = [group["lr"] for group in self._groups]
-        self.damping = 1.0
+        self.damping, self.parts = 1.0, cfg.SFOD.ACCUMULATE
+        self.loss_scale = _FIRST_LOSS_SCALE if precision(cfg) == "float16" else 1.0
         self.network: Any = model
         if world > 1:
             self.network = DistributedDataParallel(
@@ -59,6 +71,7 @@ class Updater:
             "method": self.method.state_dict(),
             "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
             "damping": self.damping,
+            "loss_scale": self.loss_scale,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -68,6 +81,7 @@ class Updater:
         for optimizer, stored in zip(self.optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(stored)
         self.damping = state["damping"]
+        self.loss_scale = min(self.loss_scale, state["loss_scale"])
 
     def restart(self, damping: float) -> None:
         """Forget the optimisers' momentum, and multiply every learning rate by `damping`."""
@@ -89,15 +103,8 @@ class Updater:
             group["lr"] = (
                 rate * self.damping * lr_multiplier(cfg.SOLVER, step) * self.method.rate(step)
             )
-        before = [buffer.clone() for buffer in self._buffers]
-        model.zero_grad()
-        values = self._backward(batches)
-        values["gradient_norm"] = self._clip()
-        numbers = dict(zip(values, all_mean(torch.stack(list(values.values()))).tolist()))
-        failed = [name for name, number in numbers.items() if not math.isfinite(number)]
+        numbers, failed = self._gradients(batches)
         if failed:
-            for buffer, old in zip(self._buffers, before):
-                buffer.copy_(old)
             return numbers, failed
         for optimizer in self.optimizers:
             optimizer.step()
@@ -106,8 +113,47 @@ class Updater:
         self.method.after_step(model, step)
         return numbers, []
 
+    def _gradients(self, batches: Sequence[list[Input]]) -> tuple[dict[str, float], list[str]]:
+        """Compute and clip them, again if memory or float16's range ran out."""
+        before, random = [buffer.clone() for buffer in self._buffers], torch.get_rng_state()
+        while True:
+            self.model.zero_grad()
+            try:
+                values = self._backward(batches)
+            except torch.OutOfMemoryError:
+                values = {}
+            if values:
+                values["gradient_norm"] = self._clip()
+                numbers = dict(zip(values, all_mean(torch.stack(list(values.values()))).tolist()))
+                failed = [name for name, number in numbers.items() if not math.isfinite(number)]
+                if not failed:
+                    return numbers, []
+            torch.set_rng_state(random)
+            for buffer, old in zip(self._buffers, before):
+                buffer.copy_(old)
+            if not values:
+                self._split_further(len(batches[0]))
+            elif failed == ["gradient_norm"] and self.loss_scale > 1:
+                self.loss_scale /= 2
+            else:
+                return numbers, failed
+
+    def _split_further(self, images: int) -> None:
+        """More `parts`, unless that would change the losses or leave other processes waiting."""
+        finer = [parts for parts in range(self.parts + 1, images + 1) if images % parts == 0]
+        coupled = (
+            self._tracks or self.cfg.SFOD.EQUAL_DOMAINS or _WHOLE_BATCH & set(self.model.needs)
+        )
+        if not finer or coupled or comm.get_world_size() > 1:
+            raise SfodError(
+                f"A pass over {images // self.parts} image(s) does not fit into the GPU's memory. "
+                f"Raise SFOD.ACCUMULATE, or lower INPUT.MIN_SIZE_TRAIN."
+            )
+        self.parts = finer[0]
+        logger.warning("The GPU's memory ran out, so a batch now goes in %d parts.", self.parts)
+
     def _backward(self, batches: Sequence[list[Input]]) -> dict[str, Tensor]:
-        parts = self.cfg.SFOD.ACCUMULATE
+        parts = self.parts
         totals: dict[str, Tensor] = {}
         for part in range(parts):
             waits = part < parts - 1 and self.network is not self.model
@@ -117,9 +163,12 @@ class Updater:
                 total = torch.stack([loss.float() for loss in losses.values()]).sum() / parts
                 if not total.requires_grad:
                     raise SfodError("No loss reaches a parameter that SFOD.SCOPE lets train.")
-                total.backward()
+                (total * self.loss_scale).backward()
             for name, loss in losses.items():
                 totals[name] = totals.get(name, 0) + loss.detach().float() / parts
+        if self.loss_scale > 1:
+            gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+            torch._foreach_div_(gradients, self.loss_scale)
         return totals
 
     def _clip(self) -> Tensor:

@@ -4,7 +4,6 @@ import math
 
 import torch
 import torch.nn.functional as F
-from detectron2.modeling.sampling import subsample_labels
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 from torchvision.ops import box_iou
@@ -36,16 +35,24 @@ def scored_targets(
 
 def sample_rois(
     proposals: Tensor, objects: Tensor, ignored: Tensor, count: int, foreground: float
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """At most `count` of the `objects` and `proposals`, all [n, 4], as detectron2 samples RoIs.
 
     At most the fraction `foreground` of them lie on objects. The rest are random background, which
     leaves out the `ignored` regions.
+
+    Returns:
+        Boxes [m, 4], and which of them [m] are the sample. m depends on no tensor's values, so a
+        GPU is not waited for.
     """
     boxes = torch.cat([objects, proposals])
-    kinds = torch.where(best_overlap(boxes, ignored)[0] >= MATCH_IOU, -1, 0)
-    kinds = kinds.masked_fill(best_overlap(boxes, objects)[0] >= MATCH_IOU, 1)
-    return boxes[torch.cat(subsample_labels(kinds, count, foreground, bg_label=0))]
+    on_object = best_overlap(boxes, objects)[0] >= MATCH_IOU
+    background = ~on_object & (best_overlap(boxes, ignored)[0] < MATCH_IOU)
+    luck = 1 + torch.rand(len(boxes), device=boxes.device)
+    luckiest = (luck * on_object).topk(min(int(count * foreground), len(boxes))).indices
+    chosen = on_object & torch.zeros_like(on_object).index_fill(0, luckiest, True)
+    priority, kept = (3 * chosen + luck * background).topk(min(count, len(boxes)))
+    return boxes[kept], priority > 0
 
 
 @LOSSES.register("scored_boxes")
@@ -79,21 +86,22 @@ class ScoredBoxes(Term):
         self.num_classes, self.least, self.foreground = num_classes, least, foreground
 
     def forward(self, step: Step) -> dict[str, Tensor]:
-        run, boxes, truths = step.student, [], []
+        run, samples, truths = step.student, [], []
         assert isinstance(run, DetectorPass)
-        rois = step.learner.rois
+        rois, device = step.learner.rois, step.learner.device
         for i, (found, proposed) in enumerate(zip(step.detections, run.candidates(4 * rois))):
             labels = Instances(run.sizes[i], **found.get_fields())
             labels.pred_boxes = Boxes(run.to_view(found.pred_boxes.tensor, i))
             labels.pred_boxes.clip(run.sizes[i])
             labels = labels[labels.pred_boxes.nonempty(1)]
-            ignored = labels.pred_boxes.tensor[labels.pred_classes < 0]
+            ignored = labels.pred_boxes.tensor[labels.pred_classes < 0].to(device)
             labels = labels[labels.pred_classes >= 0]
-            objects = labels.pred_boxes.tensor[labels.scores >= self.least]
-            boxes.append(sample_rois(proposed, objects, ignored, rois, self.foreground))
+            objects = labels.pred_boxes.tensor[labels.scores >= self.least].to(device)
+            samples.append(sample_rois(proposed, objects, ignored, rois, self.foreground))
             raised = (self.sharpness * (labels.scores.logit() - self.centre)).sigmoid()
             labels.scores = labels.scores.maximum(raised)
-            truths.append(labels)
+            truths.append(labels.to(device))
+        boxes, in_sample = [own for own, _ in samples], torch.cat([mask for _, mask in samples])
         stages, classification, regression = run.stages(boxes), [], []
         for stage in stages:
             targets = (
@@ -103,9 +111,10 @@ class ScoredBoxes(Term):
             probs, wanted = (torch.cat(part) for part in zip(*targets))
             deltas = stage.box_coder.get_deltas(torch.cat(stage.boxes), wanted)
             errors = (stage.outputs.deltas - deltas[:, None]).abs().sum(dim=2)
-            classification.append(F.cross_entropy(stage.outputs.logits, probs, reduction="sum"))
-            regression.append((errors * probs[:, :-1]).sum())
-        count = max(sum(len(own) for own in boxes), 1) * len(stages)
+            entropies = F.cross_entropy(stage.outputs.logits, probs, reduction="none")
+            classification.append((entropies * in_sample).sum())
+            regression.append(((errors * probs[:, :-1]).sum(dim=1) * in_sample).sum())
+        count = in_sample.sum().clamp(min=1) * len(stages)
         return {
             "cls": torch.stack(classification).sum() / count,
             "box_reg": torch.stack(regression).sum() / count,

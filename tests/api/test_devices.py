@@ -1,10 +1,12 @@
 """GPUs and bfloat16. These tests use a real GPU where there is one, and else `simulated_cuda`."""
 
 import json
+import sys
 from itertools import islice
 from unittest import mock
 
 import pytest
+import simulated_cuda as simulated
 import torch
 import torch.nn.functional as F
 from detectron2.structures import Boxes
@@ -16,9 +18,11 @@ from support import TINY, changed, results_of, run, trained_of, weights_of
 import sfod
 import sfod.cli.commands
 from sfod.config import adaptation_config
+from sfod.engine.updater import Updater
+from sfod.modeling import Learner
 from sfod.modeling.adapters import RCNNPass
 from sfod.modeling.build import build_plain
-from sfod.modeling.fast.precision import uses_bfloat16
+from sfod.modeling.fast.precision import precision
 
 CUDA = ["MODEL.DEVICE", "cuda"]
 
@@ -138,8 +142,17 @@ def test_logits_keep_small_differences_under_autocast():
     assert logits[0].tolist() == pytest.approx([8, 8.001, 8.002, 8.003, 8.004], abs=1e-5)
 
 
-@pytest.mark.parametrize("method", ["default", "mean_teacher", "soap", "da_faster", "tent", "shot"])
-def test_bfloat16_follows_float32(method, adapt, sound, data):
+@pytest.mark.parametrize(
+    ("method", "half"),
+    [
+        *(
+            (x, "bfloat16")
+            for x in ("default", "mean_teacher", "soap", "da_faster", "tent", "shot")
+        ),
+        ("mean_teacher", "float16"),
+    ],
+)
+def test_half_precision_follows_float32(method, half, adapt, sound, data):
     """One SGD step on the CPU. Its losses and its direction must be nearly those of float32."""
     settings = ["--method", method, "SOLVER.MAX_ITER", 1, "SFOD.OPTIMIZER", "sgd"]
     settings += ["SOLVER.BASE_LR", 0.01, "SOLVER.WEIGHT_DECAY", 0, "SFOD.NORM.BLEND", 0]
@@ -147,9 +160,9 @@ def test_bfloat16_follows_float32(method, adapt, sound, data):
     if method == "da_faster":
         settings += ["DATASETS.TRAIN", "cityscapes_train"]
     start, steps, losses = weights_of(sound), [], []
-    for precision in ("float32", "bfloat16"):
-        options = {"weights": sound, "images": data / "cityscapes/leftImg8bit", "output": precision}
-        folder = adapt(*settings, "SFOD.PRECISION", precision, **options)
+    for name in ("float32", half):
+        options = {"weights": sound, "images": data / "cityscapes/leftImg8bit", "output": name}
+        folder = adapt(*settings, "SFOD.PRECISION", name, **options)
         after, logged = weights_of(folder), json.loads((folder / "metrics.json").read_text())
         steps.append(torch.cat([(after[key] - value).flatten() for key, value in start.items()]))
         losses.append(sum(value for name, value in logged.items() if name.startswith("loss")))
@@ -174,6 +187,64 @@ def test_check_fails_where_a_step_does(monkeypatch, capsys):
 
 def test_a_cpu_with_bfloat16_uses_it(monkeypatch):
     cfg, _ = adaptation_config(TINY, "default")
-    assert not uses_bfloat16(cfg)
+    assert precision(cfg) == "float32"
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
-    assert uses_bfloat16(cfg)
+    assert precision(cfg) == "bfloat16"
+
+
+@pytest.mark.parametrize(("capability", "wanted"), [((7, 5), "float16"), ((6, 1), "float32")])
+def test_a_gpu_without_bfloat16(capability, wanted, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    assert precision(adaptation_config(TINY, "default", CUDA)[0]) == wanted
+
+
+def test_loss_scaling_backs_off_and_changes_no_step(adapt, monkeypatch):
+    settings = ["--method", "mean_teacher", "SFOD.OPTIMIZER", "sgd", "SOLVER.MAX_ITER", 1]
+    settings += ["SOLVER.BASE_LR", 0.01, "SFOD.PRECISION", "float16", "SFOD.EMA", 0]
+    usual = adapt(*settings, output="usual")
+    monkeypatch.setattr(sfod.engine.updater, "_FIRST_LOSS_SCALE", 2.0**22)
+    high = adapt(*settings, output="high")
+    state = torch.load(high / "resume.pth")
+    assert state["failed_steps"] == 0 and 1 < state["loss_scale"] < 2**22
+    torch.testing.assert_close(weights_of(high), weights_of(usual), atol=1e-4, rtol=0)
+
+
+def test_a_batch_that_does_not_fit_is_split(adapt, monkeypatch, capsys):
+    forward, most = Learner.forward, 1
+
+    def limited(model, inputs):
+        if model.training and len(inputs) > most:
+            raise torch.OutOfMemoryError
+        return forward(model, inputs)
+
+    method = ["--method", "mean_teacher", "SOLVER.IMS_PER_BATCH", 4, "SFOD.NORM.BLEND", 0]
+    split = adapt(*method, "SFOD.ACCUMULATE", 4, output="split")
+    monkeypatch.setattr(Learner, "forward", limited)
+    assert not changed(weights_of(adapt(*method)), weights_of(split))
+    most = 0
+    adapt(*method, output="refused", status=1)
+    assert "does not fit into the GPU's memory" in capsys.readouterr().err
+
+
+def test_a_default_step_hardly_waits_for_the_gpu(adapt, monkeypatch):
+    """Counts sfod's own reads of a value on the GPU, and selections by a mask there."""
+    check, step, waits = simulated._Rules.check, Updater.__call__, []
+
+    def counting(rules, name, args, kwargs):
+        on_gpu = check(rules, name, args, kwargs)
+        masks = [x for x in simulated._tensors(args[1:2]) if x.dtype == torch.bool]
+        reads = name in ("item", "tolist", "nonzero", "unique", "__bool__", "__int__", "__float__")
+        caller = sys._getframe(2).f_globals["__name__"]
+        if on_gpu and caller.startswith("sfod") and (reads or (name == "__getitem__" and masks)):
+            waits.append(caller)
+        return on_gpu
+
+    def counted_step(*arguments):
+        with mock.patch.object(simulated._Rules, "check", counting):
+            return step(*arguments)
+
+    monkeypatch.setattr(Updater, "__call__", counted_step)
+    with simulated_cuda():
+        adapt(*CUDA, "SOLVER.MAX_ITER", 1, "SOLVER.IMS_PER_BATCH", 4)
+    assert 1 <= len(waits) <= 2, waits

@@ -378,3 +378,10 @@ def test_online_ttt_steps_before_it_predicts(source, data, tmp_path):
         before = online.model.eval()(batch)
     first, second = (tensors_of(online(batch)[0]) for _ in range(2))
     assert not changed(first, second) and "scores" in changed(tensors_of(before[0]), first)
+
+
+@pytest.mark.parametrize("key", ["SOLVER.BASE_LR", "SFOD.EMA"])
+def test_a_longer_resume_takes_no_rate_or_ema_by_hand(key, adapt, capsys):
+    adapt("SOLVER.MAX_ITER", 1)
+    adapt("SOLVER.MAX_ITER", 2, key, 0.5, "--resume", status=1)
+    assert f"{key} was" in capsys.readouterr().err

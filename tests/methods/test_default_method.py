@@ -13,6 +13,7 @@ from support import TINY, changed, detections, run, trained_of, weights_of, writ
 
 from sfod.checkpoint.weights import load_model, read_weights
 from sfod.config import adaptation_config, training_config
+from sfod.data.haze import dehaze
 from sfod.data.loader import Draw, Loader, PseudoLabeledLoader
 from sfod.data.views import Focus
 from sfod.engine.alarms import Alarms
@@ -23,7 +24,6 @@ from sfod.methods.default.statistics import (
     Consistencies,
     _restorations,
     choose_statistics,
-    dehaze,
     fills_only_empty_images,
     invents_boxes,
 )
@@ -74,8 +74,9 @@ def test_targets_are_the_matched_scores_with_the_rest_background():
 def test_rois_are_sampled_as_detectron2_does_and_spare_ignored_regions():
     on_object, ignored, background = [0.0, 0, 10, 10], [20.0, 0, 30, 10], [40.0, 0, 50, 10]
     proposals = torch.tensor([on_object, ignored, background] * 9)
-    rois = sample_rois(proposals, proposals[:1], proposals[1:2], 8, 0.25)
-    assert rois.tolist() == [on_object] * 2 + [background] * 6
+    for count, objects, others in [(8, 2, 6), (20, 5, 9), (99, 10, 9)]:
+        rois, in_sample = sample_rois(proposals, proposals[:1], proposals[1:2], count, 0.25)
+        assert rois[in_sample].tolist() == [on_object] * objects + [background] * others
 
 
 @pytest.mark.parametrize(

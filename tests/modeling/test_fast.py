@@ -6,9 +6,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 from detectron2.layers import Conv2d, FrozenBatchNorm2d, ROIAlign
+from detectron2.structures import Boxes, Instances
+from detectron2.utils.events import EventStorage
+from stock_detectors import stock_detector
 from torch import nn
 
+from sfod.api.inputs import open_model
+from sfod.checkpoint.weights import load_model
+from sfod.losses import scale_gradient
+from sfod.modeling.adapters import RCNNPass
 from sfod.modeling.fast import accelerate
+from sfod.modeling.fast.sampled_rpn import can_sample
+from sfod.modeling.fast.shared_pass import SharedPass
 from sfod.modeling.fast.winograd import winograd
 
 
@@ -57,3 +66,37 @@ def test_roi_align_with_boxes_that_are_thin_large_or_outside(sampling):
     rois = torch.cat([torch.randint(2, (60, 1)), corner, corner + sides], dim=1)
     assert_same(fast(maps, rois), stock(maps, rois), [[maps], [maps]])
     assert fast(maps, rois[:0]).shape == (0, 3, 7, 5)
+
+
+def test_the_rpns_losses_from_its_sampled_anchors(tmp_path):
+    _, _, files = stock_detector("fpn", tmp_path)
+    torch.manual_seed(0)
+    images = [torch.rand(3, *size) * 255 for size in ((64, 96), (50, 70), (64, 64))]
+    boxes = Boxes(torch.tensor([[0.0, 0, 20, 18], [30, 20, 70, 50], [20, 5, 40, 25]]))
+    labels = [Instances((64, 96), gt_boxes=boxes, gt_classes=torch.tensor([0, 1, -1]))] * 2
+    labels.append(labels[0][:0])
+    losses, parameters = [], []
+    for fast in (True, False):
+        cfg, weights, _ = open_model(
+            files["config"], "", ["SFOD.FAST_KERNELS", fast], files["weights"]
+        )
+        model = load_model(cfg, weights).train()
+        assert can_sample(model.proposal_generator) == fast
+        torch.manual_seed(0)
+        with EventStorage():
+            losses.append(
+                torch.stack(list(RCNNPass(model, images).supervised(labels, False).values()))
+            )
+        trained = (model.backbone.bottom_up.res5, model.proposal_generator)
+        parameters.append([x for part in trained for x in part.parameters()])
+    assert_same(*losses, parameters)
+
+
+def test_a_shared_pass_gives_each_loss_its_own_scale():
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 1))
+    x, scales = torch.randn(7, 3, requires_grad=True), (-0.1, 0.3)
+    shared = SharedPass(network, x)
+    fast = torch.cat([shared(scale) for scale in scales])
+    stock = torch.cat([network(scale_gradient(x, scale)) for scale in scales])
+    assert_same(fast, stock, [[x, *network.parameters()]] * 2)

@@ -28,7 +28,7 @@ _LABELLED_EPOCHS = 10  # over the images with true labels, in at most half of th
 class Consensus(Method):
     """Labels target images once with a `ConsensusTeacher`, and trains on those labels.
 
-    The student starts from the teacher's norm statistics. Its EMA teacher gets only a
+    The student starts from the chosen norm statistics. Its EMA teacher gets only a
     minority vote on the labels, so that its errors cannot reinforce themselves. Under this name the
     method runs without the guard.
 
@@ -108,12 +108,14 @@ class Consensus(Method):
         names = [x.name for x in (*voters, *self.outside.teachers.values()) if x is not None]
         console.print(f"Teachers: {', '.join(names) or 'the detector alone'}.")
         self.teacher.calibrate(self, model, self.sample, shares, self.gains, self.scales)
+        if self.teacher.dehazes:
+            console.print("The images are hazy, and the fixed teachers see them dehazed.")
         if table := self.outside.table():
             show("How the outside teachers vote", table)
         super().prepare(model, source_statistics)
 
     def adapt_statistics(self, model: Learner) -> None:
-        model.student.load_state_dict(self.teacher.network.state_dict())
+        model.student.load_state_dict(self.teacher.adapted)
 
     @property
     def images_needed(self) -> int:

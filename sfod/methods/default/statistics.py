@@ -3,12 +3,15 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
+from detectron2.utils import comm
 from torch import Tensor
 
+from sfod.data.haze import dehaze, look_hazy
+from sfod.losses.distributed import all_mean
 from sfod.methods.default.agreement import FlipConsistency
 from sfod.modeling.adapters import Passes
 from sfod.modeling.adapters.parts import mean_pixel
@@ -21,7 +24,10 @@ from sfod.modeling.norms.batch_norm import (
 
 State = dict[str, Tensor]
 
-_PATCH_ROWS = 24
+_RESTORED_BATCHES = 4  # both measurements are on the same images, so few are enough
+_MAX_CONTRAST = 100  # standard deviation of a restored image's pixels; daylight has about 60
+_LEVEL = 0.95  # of the consistent boxes; dehazed views differ more, so they gain more from fusion
+_HARMFUL = 0.8  # of the source model's consistent boxes
 _MAX_GROWTH = 2.5  # in confident boxes; a real shift gives up to 2, and empty scenes 3 to 25
 _RATIO_TOLERANCE = 0.03  # about twice the ratio's noise on 32 real images
 _MARGIN = 2  # confident boxes; where objects are rare, chance alone gives one
@@ -69,6 +75,25 @@ def fills_only_empty_images(candidate: Consistencies, source: Consistencies) -> 
     return growth > 1.1 and candidate.occupied.total < needed
 
 
+def is_credible(restored: Consistencies, source: Consistencies) -> bool:
+    """Whether to believe the boxes that restoring the images brings out.
+
+    There may be any number of them if they are as consistent as a working detector's.
+    """
+    min_ratio = max(source.overall.ratio, _SOUND_RATIO) - _RATIO_TOLERANCE
+    sound = restored.overall.ratio >= min_ratio or not invents_boxes(
+        restored.overall, source.overall
+    )
+    return sound and not fills_only_empty_images(restored, source)
+
+
+def prefers_dehazing(dehazed: Consistencies, chosen: Consistencies, source: Consistencies) -> bool:
+    """Whether the source model on `dehazed` images is the better teacher: if it clearly beats
+    the source model on the images as they are, and is about level with the `chosen` statistics."""
+    needed = max(source.overall.net + _MARGIN, _MARGIN, _LEVEL * chosen.overall.net)
+    return dehazed.overall.net > needed and is_credible(dehazed, source)
+
+
 def _blend(source: State, target: State, share: float, prefix: str = "") -> State:
     """`source`, with the statistics under `prefix` moved a `share` of the way to `target`'s."""
     keys = (key for key in source if ".running_" in key and key.startswith(prefix))
@@ -90,10 +115,12 @@ def _blends(
     source, baseline = copy_state(model), measure("")
     measure_statistics(model, passes(), rois)
     target, first_layer = copy_state(model), next(iter(statistics_layers(model)))
-    for share in shares:
+    for share in sorted(shares):
         name = f"norm statistics that are {share:.0%} the target's"
         model.load_state_dict(state := _blend(source, target, share))
         found = measure(name)
+        if found.overall.net < _HARMFUL * baseline.overall.net - _MARGIN:
+            return  # more of them would do more harm
         if fills_only_empty_images(found, baseline):
             continue
         if invents_boxes(found.overall, baseline.overall):
@@ -105,50 +132,36 @@ def _blends(
         yield name, found.overall, state
 
 
-def dehaze(image: Tensor) -> Tensor:
-    """An image [3, H, W] without its haze, by the dark channel prior (He et al., CVPR 2009).
-
-    Haze mixes in the light of the sky. A clear patch has a nearly black channel somewhere, so its
-    darkest value is the haze's share. Patches are smoothed, where the paper uses soft matting.
-    """
-    size = image.shape[1:]
-    grid = (_PATCH_ROWS, max(round(_PATCH_ROWS * size[1] / size[0]), 1))
-    sky = F.adaptive_avg_pool2d(image, grid).amax(dim=(1, 2), keepdim=True).clamp(min=1)
-    darkest = -F.adaptive_max_pool2d(-(image / sky).amin(dim=0, keepdim=True), grid)
-    smooth = F.avg_pool2d(darkest, 3, 1, 1, count_include_pad=False)
-    haze = F.interpolate(smooth[None], size, mode="bilinear")[0]
-    return (sky + (image - sky) / (1 - 0.95 * haze).clamp(min=0.1)).clamp(0, 255)
-
-
 def _restorations(
     model: Any, measure: Measure, passes: Passes, rois: int, gains: Sequence[float]
 ) -> Iterator[Candidate]:
     """Candidates for a model with FrozenBN, whose statistics may be ImageNet's or folded away.
 
     Restored target images stand in for the source. Each layer is then rescaled so that its
-    activation statistics on the real images match those on the restored ones. A candidate may
-    find any number of new boxes if they are as consistent as a working detector's.
+    activation statistics on the real images match those on the restored ones.
     """
     source, baseline = copy_state(model), measure("")
-    min_ratio = max(baseline.overall.ratio, _SOUND_RATIO) - _RATIO_TOLERANCE
+    runs = list(islice(passes(), _RESTORED_BATCHES))
+    adapter, batches = type(runs[0]), [run.images for run in runs]
+    images = [image.float() for image in chain(*batches)]
+    contrast = all_mean(torch.stack([x.std(dim=(1, 2)).mean() for x in images]).mean())
 
     def stretch(gain: float, image: Tensor) -> Tensor:
         return gain * (image - image.mean(dim=(1, 2), keepdim=True)) + mean_pixel(model)
 
     remedies: dict[str, Callable[[Tensor], Tensor]] = {
-        **{f"{gain:g} times less contrast": partial(stretch, gain) for gain in gains},
-        "haze": dehaze,
+        f"{gain:g} times less contrast": partial(stretch, gain)
+        for gain in gains
+        if gain * contrast <= _MAX_CONTRAST
     }
+    if any(comm.all_gather(look_hazy(images))):
+        remedies["haze"] = dehaze
     for fault, restore in remedies.items():
         model.load_state_dict(source)
-        restored = (type(run)(model, [restore(x.float()) for x in run.images]) for run in passes())
-        rebase(model, restored, rois)
-        measure_statistics(model, passes(), rois)
+        rebase(model, (adapter(model, [restore(x.float()) for x in b]) for b in batches), rois)
+        measure_statistics(model, (adapter(model, batch) for batch in batches), rois)
         name = f"norms that make up for {fault}"
-        found = measure(name)
-        if fills_only_empty_images(found, baseline):
-            continue
-        if found.overall.ratio >= min_ratio or not invents_boxes(found.overall, baseline.overall):
+        if is_credible(found := measure(name), baseline):
             yield name, found.overall, copy_state(model)
 
 

@@ -15,10 +15,17 @@ from detectron2.utils import comm
 from torch import nn
 
 from sfod.data.duplicates import Gallery, thumbnail
+from sfod.data.haze import dehaze, look_hazy
 from sfod.data.loader import Input
 from sfod.methods.base import Method
 from sfod.methods.default.agreement import consensus_ap, flip_consistency
-from sfod.methods.default.statistics import Consistencies, choose_statistics
+from sfod.methods.default.statistics import (
+    Consistencies,
+    State,
+    choose_statistics,
+    copy_state,
+    prefers_dehazing,
+)
 from sfod.methods.default.validation_sample import ValidationSample, draw_validation_sample
 from sfod.methods.teachers import OutsideTeachers, OwnViews
 from sfod.methods.teachers.own_teachers import DetectView
@@ -32,6 +39,7 @@ SCALES = (1.5, 1.25, 1.1)
 SAMPLE_SIZE = 32
 SHARES = (1 / 3, 1)
 GAINS = (2.0, 4.0)
+_DEHAZED = "the source's statistics on dehazed images"
 _MAX_LABELLED = 200  # images on which outside teachers are calibrated
 
 
@@ -49,7 +57,8 @@ def choose_scale(agreement: Callable[[float], float], scales: Sequence[float]) -
 
 
 class ConsensusTeacher(nn.Module):
-    """A frozen copy of a detector, with the norm statistics that suit the target best.
+    """A frozen copy of a detector, with the norm statistics that suit the target best. In haze it
+    may instead keep its own statistics, and see dehazed images.
 
     Its label for an image, the *consensus*, fuses its detections on several views with those of
     other detectors. That is more accurate than its detections on the image itself.
@@ -60,8 +69,10 @@ class ConsensusTeacher(nn.Module):
 
     Attributes:
         statistics: a description of the chosen statistics; empty for the detector's own.
+        adapted: the weights with those statistics, after `calibrate`. A student starts from them.
+        dehazes: whether it and the outside teachers see dehazed images.
         scale: of the enlarged view.
-        sample: the images on which those two were chosen.
+        sample: the images on which all that was chosen.
         sample_labels: the consensus on each of them.
     """
 
@@ -71,13 +82,15 @@ class ConsensusTeacher(nn.Module):
         super().__init__()
         self.network = copy.deepcopy(detector).requires_grad_(False).eval()
         self.views, self.outside = views, outside
-        self.statistics, self.scale = "", 1.0
+        self.statistics, self.dehazes, self.scale = "", False, 1.0
+        self.adapted: State = {}
         self.sample = ValidationSample()
         self.sample_labels: dict[int, Instances] = {}
 
     def get_extra_state(self) -> dict[str, Any]:
         return {
             "statistics": self.statistics,
+            "dehazes": self.dehazes,
             "scale": self.scale,
             "sample": asdict(self.sample),
             "sample_labels": pack(self.sample_labels),
@@ -85,6 +98,7 @@ class ConsensusTeacher(nn.Module):
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self.statistics, self.scale = state["statistics"], state["scale"]
+        self.dehazes = state["dehazes"]
         self.sample = ValidationSample(**state["sample"])
         self.sample_labels = unpack(state["sample_labels"])
 
@@ -92,6 +106,8 @@ class ConsensusTeacher(nn.Module):
         self, model: Learner, batch: list[Input], scale: float = 1.0, mirror: bool = False
     ) -> list[Instances]:
         """The detections on one view of a batch, on the CPU."""
+        if self.dehazes:
+            batch = [record | {"image": dehaze(record["image"])} for record in batch]
         with torch.no_grad(), model.autocast():
             return [x.to("cpu") for x in detect(model.run(self.network, batch), scale, mirror)]
 
@@ -143,7 +159,7 @@ class ConsensusTeacher(nn.Module):
             records += batch
             own += self._own(partial(self.detect, model, batch))
         if self.outside is not None:
-            self.outside.calibrate(records, own)
+            self.outside.calibrate(records, own, self.dehazes)
         labels = {
             record["index"]: self._join(record, found)
             for record, found in zip(records, own)
@@ -159,7 +175,8 @@ class ConsensusTeacher(nn.Module):
         shares: Sequence[float],
         gains: Sequence[float],
     ) -> DetectView:
-        """Choose them on the calibration `batches`. Returns the detections there, under them."""
+        """Choose them, and whether to dehaze, on the calibration `batches`. Returns the teacher's
+        detections there."""
         indices = [record["index"] for record in chain(*batches)]
         weights = [self.sample.calibration[index] for index in indices]
         occupied_weights = [
@@ -184,7 +201,19 @@ class ConsensusTeacher(nn.Module):
             return Consistencies(overall, occupied)
 
         passes = partial(method.calibration_passes, model, "Target statistics", self.network)
-        self.statistics = choose_statistics(
+        source = copy_state(self.network)
+        self.statistics = chosen = choose_statistics(
             self.network, consistency, passes, model.rois, shares, gains
         )
-        return lambda scale, mirror: list(on_sample(self.statistics, scale, mirror))
+        self.adapted = copy_state(self.network)
+        images = [record["image"] for record in chain(*batches)]
+        if self.views and self.views.dehaze and any(comm.all_gather(look_hazy(images))):
+            others = consistency(chosen), consistency("")
+            self.network.load_state_dict(source)
+            self.dehazes = True
+            if prefers_dehazing(consistency(_DEHAZED), *others):
+                chosen = _DEHAZED
+            else:
+                self.dehazes = False
+                self.network.load_state_dict(self.adapted)
+        return lambda scale, mirror: list(on_sample(chosen, scale, mirror))

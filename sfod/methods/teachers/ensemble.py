@@ -12,6 +12,7 @@ from detectron2.structures import Instances
 from detectron2.utils import comm
 from torch import nn
 
+from sfod.data.haze import dehaze
 from sfod.data.images import read_image
 from sfod.data.loader import Input, Loader, fit_to
 from sfod.errors import SfodError, some
@@ -24,7 +25,7 @@ from sfod.methods.teachers.weighting import (
     fit_weights,
     fuse_weighted,
 )
-from sfod.modeling.fast.precision import uses_bfloat16
+from sfod.modeling.fast.precision import precision
 from sfod.progress import track
 from sfod.registry import TEACHERS
 
@@ -36,6 +37,7 @@ class Calibration:
     """How one teacher votes on this target.
 
     Attributes:
+        dehazes: whether it sees dehazed images.
         matches: its class -> the user's.
         by_overlap: those of its classes that were not matched by name.
         weights: its fraction of a vote with the detector, for each of the user's classes.
@@ -43,6 +45,7 @@ class Calibration:
     """
 
     fingerprint: str
+    dehazes: bool = False
     matches: dict[int, int] = field(default_factory=dict)
     by_overlap: list[int] = field(default_factory=list)
     weights: list[float] = field(default_factory=list)
@@ -71,7 +74,7 @@ class OutsideTeachers(nn.Module):
         self.teachers: dict[str, Teacher] = {}
         offered = {
             "device": cfg.MODEL.DEVICE,
-            "bfloat16": uses_bfloat16(cfg),
+            "bfloat16": precision(cfg) == "bfloat16",
             "fast_kernels": cfg.SFOD.FAST_KERNELS,
             "target_files": target.files,
             "student": student,
@@ -102,6 +105,8 @@ class OutsideTeachers(nn.Module):
     def _detect(self, kind: str, record: Input) -> Instances | None:
         """A teacher's detections in its own classes, in the pixels of the record's image."""
         image = read_image(record["file_name"], self.pixel_range)  # at its full size
+        if self.calibrations[kind].dehazes:
+            image = dehaze(image)
         found = cached_detections(self.teachers[kind], image, record["file_name"])
         return None if found is None else fit_to(found, tuple(record["image"].shape[1:]), [])
 
@@ -114,15 +119,18 @@ class OutsideTeachers(nn.Module):
                 rows.append((mine, theirs, record.get("instances")))
         return list(chain(*comm.all_gather(rows)))
 
-    def calibrate(self, records: Sequence[Input], own: Sequence[Instances]) -> None:
+    def calibrate(self, records: Sequence[Input], own: Sequence[Instances], dehazes: bool) -> None:
         """Match each teacher's classes and set its weights.
 
         Args:
             records: this process's images. Those with `instances` are labelled.
             own: the detector's consensus on each.
+            dehazes: whether the teachers are to see dehazed images.
         """
         for kind, teacher in self.teachers.items():
-            rows, calibration = self._compare(kind, records, own), self.calibrations[kind]
+            calibration = self.calibrations[kind]
+            calibration.dehazes = dehazes
+            rows = self._compare(kind, records, own)
             mine, theirs = [row[0] for row in rows], [row[1] for row in rows]
             by_name = match_by_name(teacher.classes, self.classes)
             by_overlap = match_by_overlap(mine, theirs, by_name)

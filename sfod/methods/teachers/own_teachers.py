@@ -18,9 +18,16 @@ DetectView = Callable[[float, bool], list[Instances]]
 
 @TEACHERS.register("views")
 class OwnViews:
-    """The detector with test-time augmentation: on the flipped image, and on an enlarged one."""
+    """The detector with test-time augmentation: on the flipped image, and on an enlarged one.
+
+    Args:
+        dehaze: whether the teachers may see dehazed images, where that helps the detector.
+    """
 
     name = "the detector's own views"
+
+    def __init__(self, dehaze: bool = True) -> None:
+        self.dehaze = dehaze
 
     def detect(self, view: DetectView, scale: float) -> list[Instances]:
         """Each image's detections on both views, fused."""

@@ -182,14 +182,14 @@ class DetectorPass(Pass):
         return torch.cat(labels)
 
     def supervised(self, targets: Sequence[Instances], heads: bool = True) -> dict[str, Tensor]:
-        objects, ignored = [], []
+        objects, ignored, device = [], [], self.images[0].device
         for i, (target, size) in enumerate(zip(targets, self.sizes)):
-            target = target.to(self.images[0].device)
             whole = self.to_view(target.gt_boxes.tensor, i)
             boxes = Boxes(whole.clone())
             boxes.clip(size)
             # An object that a crop has mostly cut away is ignored.
             taught = (target.gt_classes >= 0) & (boxes.area() > 0.5 * box_area(whole))
-            objects.append(Instances(size, gt_boxes=boxes, gt_classes=target.gt_classes)[taught])
-            ignored.append(boxes.tensor[~taught & boxes.nonempty()])
+            labels = Instances(size, gt_boxes=boxes, gt_classes=target.gt_classes)
+            objects.append(labels[taught].to(device))
+            ignored.append(boxes.tensor[~taught & boxes.nonempty()].to(device))
         return self.box_losses(objects, ignored, heads) | self.custom_losses(objects)

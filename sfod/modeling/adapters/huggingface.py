@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.structures import Instances
@@ -113,13 +114,12 @@ class HuggingFaceDetector(LibraryDetector):
     def _inputs(self, images: list[Tensor], resize: bool) -> tuple[Any, Tensor]:
         """The network's inputs for images of one size, and the [height, width] in those images'
         pixels that its boxes are relative to. That includes any padding of the processor's."""
-        options: dict[str, Any] = {}
+        options = {}
         size = torch._shape_as_tensor(images[0])[1:].float()  # which tracing follows
         if self.takes_any_size and not resize:
-            options = {"do_resize": False}
-            if patch := getattr(self.network.config, "patch_size", 0):  # it sees whole patches only
-                height, width = ((size / patch).round().clamp(min=1) * patch).long().tolist()
-                options = {"size": {"height": height, "width": width}}
+            options["do_resize"] = False
+            if patch := getattr(self.network.config, "patch_size", 0):
+                images = [_in_whole_patches(image, patch) for image in images]
         with torch.autocast(images[0].device.type, enabled=False):
             inputs = self.processor(
                 images=images, input_data_format="channels_first", return_tensors="pt", **options
@@ -175,6 +175,12 @@ class HuggingFaceDetector(LibraryDetector):
         with atomic_folder(path) as folder, quiet_transformers():
             self.network.save_pretrained(folder)
             self.processor.save_pretrained(folder)
+
+
+def _in_whole_patches(image: Tensor, patch: int) -> Tensor:
+    """An image stretched just so far that a vision transformer sees all of it."""
+    size = [(side + patch - 1) // patch * patch for side in image.shape[1:]]
+    return F.interpolate(image[None].float(), size, mode="bilinear")[0]
 
 
 def _by_size(images: Sequence[Tensor]) -> list[list[int]]:

@@ -54,6 +54,7 @@ def _load(transformers: Any, name: str) -> tuple[Any, Any]:
             name,
             use_safetensors=True,
             trust_remote_code=False,
+            use_kernels=False,  # on a GPU it would download them from the hub, and run them
             dtype=torch.float32,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # they are named below

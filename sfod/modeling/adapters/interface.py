@@ -56,8 +56,8 @@ class Pass:
         own = torch.tensor([[0.0, 0.0, width, height] for height, width in self.sizes])
         self.windows = own if windows is None else windows
         scales = own[:, 2:] / (self.windows[:, 2:] - self.windows[:, :2])
-        self._scales = scales.repeat(1, 2).to(images[0].device)
-        self._origins = self.windows[:, :2].repeat(1, 2).to(images[0].device)
+        self._on_host = torch.stack([self.windows[:, :2].repeat(1, 2), scales.repeat(1, 2)], dim=1)
+        self._on_device = self._on_host.to(images[0].device)
 
     @staticmethod
     def num_classes(cfg: CfgNode) -> int:
@@ -69,13 +69,18 @@ class Pass:
         """D, the width of the rows' features."""
         raise NotImplementedError
 
+    def _origin_and_scale(self, boxes: Tensor, index: int) -> Tensor:
+        return (self._on_host if boxes.is_cpu else self._on_device)[index]
+
     def to_view(self, boxes: Tensor, index: int) -> Tensor:
         """Boxes [n, 4] of plain image `index`, in the pixels of this pass's image."""
-        return (boxes - self._origins[index]) * self._scales[index]
+        origin, scale = self._origin_and_scale(boxes, index)
+        return (boxes - origin) * scale
 
     def to_plain(self, boxes: Tensor, index: int) -> Tensor:
         """The inverse of `to_view`."""
-        return boxes / self._scales[index] + self._origins[index]
+        origin, scale = self._origin_and_scale(boxes, index)
+        return boxes / scale + origin
 
     @cached_property
     def padded(self) -> ImageList:

@@ -18,6 +18,7 @@ from sfod.modeling.adapters.detector import (
     best_overlap,
     boxes_only,
 )
+from sfod.modeling.fast.sampled_rpn import can_sample, head_at
 from sfod.registry import ADAPTERS
 
 _ANCHOR_IGNORE_IOU = 0.3  # below it, detectron2 calls an anchor background
@@ -48,10 +49,14 @@ class RCNNPass(DetectorPass):
 
     @cached_property
     def _rpn(self) -> tuple[list[Boxes], list[Tensor], list[Tensor]]:
-        """For each level: A anchors, objectness [B, A] and deltas [B, A, 4]."""
+        """For each level: A anchors, objectness [B, A] and deltas [B, A, 4].
+
+        They have no gradient if the loss can be had from the sampled anchors alone.
+        """
         rpn = self.model.proposal_generator
         maps = [self.maps[name] for name in rpn.in_features]
-        logits, deltas = rpn.rpn_head(maps)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not can_sample(rpn)):
+            logits, deltas = rpn.rpn_head(maps)
         return (
             rpn.anchor_generator(maps),
             [x.float().permute(0, 2, 3, 1).flatten(1) for x in logits],
@@ -164,18 +169,38 @@ class RCNNPass(DetectorPass):
         predictions = (self._on_proposals.logits, self._on_proposals.deltas.flatten(1))
         return heads.box_predictor.inference(predictions, self._proposals)[0]
 
+    def _rpn_losses(self, objects: list[Instances], ignored: list[Tensor]) -> dict[str, Tensor]:
+        rpn = self.model.proposal_generator
+        anchors, logits, deltas = self._rpn
+        labels, matched = map(torch.stack, rpn.label_and_sample_anchors(anchors, objects))
+        # [B, n]. An image with fewer sampled anchors than n is filled up with ones of label -1.
+        count = min(rpn.batch_size_per_image, labels.shape[1])
+        sampled = (labels >= 0).float().topk(count, dim=1).indices
+        boxes, own = Boxes.cat(anchors).tensor[sampled], labels.gather(1, sampled)
+        overlaps = torch.stack([best_overlap(*pair)[0] for pair in zip(boxes, ignored)])
+        own = own.masked_fill((own == 0) & (overlaps > _ANCHOR_IGNORE_IOU), -1)
+        if not can_sample(rpn):
+            labels = labels.scatter(1, sampled, own)
+            return rpn.losses(anchors, logits, list(labels), deltas, list(matched))
+
+        # detectron2's loss takes one set of anchors for all images. Each gets the whole batch's,
+        # with the label -1 on those of the others.
+        maps, batch = [self.maps[name] for name in rpn.in_features], len(own)
+        objectness, offsets = head_at(rpn.rpn_head, maps, sampled)
+        truth = matched.gather(1, sampled[..., None].expand(-1, -1, 4))
+        is_own = torch.eye(batch, dtype=torch.bool, device=own.device)[..., None]
+        return rpn.losses(
+            [Boxes(boxes.flatten(0, 1))],
+            [objectness.flatten().expand(batch, -1)],
+            list(torch.where(is_own, own, -1).flatten(1)),
+            [offsets.flatten(0, 1).expand(batch, -1, -1)],
+            [truth.flatten(0, 1)] * batch,
+        )
+
     def box_losses(
         self, objects: list[Instances], ignored: list[Tensor], heads: bool
     ) -> dict[str, Tensor]:
-        rpn = self.model.proposal_generator
-        anchors, logits, deltas = self._rpn
-        labels, matched = rpn.label_and_sample_anchors(anchors, objects)
-        all_anchors = Boxes.cat(anchors).tensor
-        for image_labels, regions in zip(labels, ignored):
-            negatives = (image_labels == 0).nonzero()[:, 0]
-            overlap, _ = best_overlap(all_anchors[negatives], regions)
-            image_labels[negatives[overlap > _ANCHOR_IGNORE_IOU]] = -1
-        losses = rpn.losses(anchors, logits, labels, deltas, matched)
+        losses = self._rpn_losses(objects, ignored)
         if not heads:
             return losses
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torchvision.ops import deform_conv2d
 
 DEFORMABLE = (DeformConv, ModulatedDeformConv)
+_TENSOR_CORES = (7, 0)  # the first compute capability at which float16 is fast
 
 # What detectron2's heads, and sfod's classifier, call the layers that give logits and box deltas.
 _OUTPUT_LAYERS = (
@@ -28,20 +29,24 @@ _OUTPUT_LAYERS = (
 )
 
 
-def uses_bfloat16(cfg: CfgNode) -> bool:
-    """Whether training and labelling do."""
+def precision(cfg: CfgNode) -> str:
+    """That of training and labelling: "float32", "bfloat16" or "float16"."""
     if cfg.SFOD.PRECISION != "auto":
-        return cfg.SFOD.PRECISION == "bfloat16"
+        return cfg.SFOD.PRECISION
     if cfg.MODEL.DEVICE.startswith("cuda"):
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return cfg.MODEL.DEVICE == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        if torch.cuda.is_bf16_supported(including_emulation=False):
+            return "bfloat16"
+        return "float16" if torch.cuda.get_device_capability() >= _TENSOR_CORES else "float32"
+    fast = cfg.MODEL.DEVICE == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return "bfloat16" if fast else "float32"
 
 
 def autocast(cfg: CfgNode) -> torch.autocast:
-    """The precision of training and labelling."""
-    kind = torch.device(cfg.MODEL.DEVICE).type
+    """A context with that `precision`."""
+    kind, name = torch.device(cfg.MODEL.DEVICE).type, precision(cfg)
+    dtype = torch.float16 if name == "float16" else torch.bfloat16
     # A cast cached by a pass without gradient would cut the graph of a later one.
-    return torch.autocast(kind, torch.bfloat16, enabled=uses_bfloat16(cfg), cache_enabled=False)
+    return torch.autocast(kind, dtype, enabled=name != "float32", cache_enabled=False)
 
 
 def keep_float32(model: nn.Module) -> None:

@@ -9,19 +9,22 @@ labelled source. SOAP has no source, and uses the same losses with the teacher's
 of the target as the reference.
 """
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from detectron2.modeling import META_ARCH_REGISTRY
-from torch import Tensor
+from torch import Tensor, nn
 from torchvision.ops import roi_align
 
 from sfod.errors import SfodError
 from sfod.losses import scale_gradient
 from sfod.losses.needs import Need
 from sfod.modeling.adapters.detector import BoxSites, DetectorPass
+from sfod.modeling.fast.shared_pass import SharedPass
 from sfod.modeling.meta_arch.learner import TARGET_ADVICE, Learner
 from sfod.modeling.meta_arch.step import Step, Term
 from sfod.registry import LOSSES
@@ -67,20 +70,33 @@ class Side:
     def sites(self) -> BoxSites:
         return self.step.source_sites if self.label == 1 and self.step.labeled else self.step.sites
 
-    def image_logits(self, scale: float) -> list[list[Tensor]]:
-        """For each level and image, [1, 1, h, w] without padding. `scale` scales the gradient."""
+    def _crops(self) -> Iterator[tuple[nn.Module, list[Tensor]]]:
+        """For each level, its discriminator and each image's map without padding."""
         with torch.set_grad_enabled(not self._is_teacher):
             maps = self.run.maps
-        logits = []
         for name, discriminator in self.step.learner.image_discriminators.items():
             stride = self.step.learner.strides[name]
-            images = scale_gradient(maps[name], scale).split(1)
-            crops = (
-                x[..., : -(-h // stride), : -(-w // stride)]
-                for x, (h, w) in zip(images, self.run.sizes)
+            yield (
+                discriminator,
+                [
+                    x[..., : -(-h // stride), : -(-w // stride)]
+                    for x, (h, w) in zip(maps[name].split(1), self.run.sizes)
+                ],
             )
-            logits.append([discriminator(crop).float() for crop in crops])
-        return logits
+
+    @cached_property
+    def _shared_passes(self) -> list[list[SharedPass]]:
+        return [[SharedPass(judge, x) for x in crops] for judge, crops in self._crops()]
+
+    def image_logits(self, scale: float) -> list[list[Tensor]]:
+        """For each level and image, [1, 1, h, w] without padding. `scale` scales the gradient."""
+        losses = self.step.learner.objective.losses.values()
+        if sum(isinstance(loss, ImageAlignment | AlignmentConsistency) for loss in losses) > 1:
+            return [[logits(scale).float() for logits in level] for level in self._shared_passes]
+        return [
+            [judge(scale_gradient(x, scale)).float() for x in crops]
+            for judge, crops in self._crops()
+        ]
 
     def instance_logits(self, scale: float) -> Tensor:
         """[R], each from the discriminator of the level that its RoI is pooled from."""
@@ -95,7 +111,10 @@ class Side:
 
 
 def _sides(step: Step) -> tuple[Side, Side]:
-    return Side(step, 1), Side(step, 0)
+    """A step's reference and target. They hold it weakly, so that its maps are freed at once."""
+    if "sides" not in step.shared:
+        step.shared["sides"] = Side(weakref.proxy(step), 1), Side(weakref.proxy(step), 0)
+    return step.shared["sides"]
 
 
 def _mean(values: Tensor) -> Tensor:

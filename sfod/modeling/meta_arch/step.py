@@ -42,6 +42,9 @@ class Step:
     """Inputs with labels are the source; those without are the target.
 
     With no target at all, losses over rows act on the source.
+
+    Attributes:
+        shared: where a loss may leave what the step's other losses can reuse.
     """
 
     def __init__(self, learner: "Learner", inputs: Sequence[Input]) -> None:
@@ -49,6 +52,7 @@ class Step:
         self.learner, self.progress = learner, learner.progress
         self.labeled = [record for record in inputs if key in record]
         self.unlabeled = [record for record in inputs if key not in record]
+        self.shared: dict[str, Any] = {}
         self._inputs = self.unlabeled or self.labeled
 
     @cached_property
@@ -73,9 +77,12 @@ class Step:
 
     @cached_property
     def detections(self) -> list[Instances]:
-        """On the plain target images: those that the inputs bring, or else the teacher's."""
+        """On the plain target images: those that the inputs bring, or else the teacher's.
+
+        The first kind stays on the CPU, where choosing among them does not wait for a GPU.
+        """
         if "detections" in self._inputs[0]:
-            return [record["detections"].to(self.learner.device) for record in self._inputs]
+            return [record["detections"] for record in self._inputs]
         assert isinstance(self.teacher, DetectorPass)
         with torch.no_grad():
             return self.teacher.detections()
@@ -83,9 +90,12 @@ class Step:
     @cached_property
     def pseudo_labels(self) -> list[Instances]:
         """The labeller's targets from the `detections`."""
-        assert self.learner.labeler is not None
+        labeler, detections = self.learner.labeler, self.detections
+        assert labeler is not None
+        if isinstance(labeler, nn.Module):  # it may hold tensors
+            detections = [found.to(self.learner.device) for found in detections]
         with torch.no_grad():
-            targets = [self.learner.labeler(found) for found in self.detections]
+            targets = [labeler(found) for found in detections]
         count = sum(int((target.gt_classes >= 0).sum()) for target in targets)
         get_event_storage().put_scalar("pseudo_labels_per_image", count / len(targets))
         return targets
