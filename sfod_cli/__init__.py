@@ -20,6 +20,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = vars(commands[argv[0]].parse_intermixed_args(argv[1:]))
     if overrides := options.pop("after_images", None):
         options["overrides"] = [*overrides, *options["overrides"]]
+    # A config's own MODEL.WEIGHTS are usually those that its training started from.
+    if (
+        "weights" in options
+        and options["config_file"]
+        and not (options["weights"] or options["model"])
+    ):
+        commands[argv[0]].error("--config-file needs --weights")
     if argv[0] == "list":
         print((files(__name__) / "list.txt").read_text(encoding="utf-8"), end="")
         return 0

@@ -5,8 +5,10 @@ They run in float32 on a CPU and under autocast on a GPU, with views made by PIL
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -18,6 +20,7 @@ from detectron2.data import (
     build_detection_test_loader,
     build_detection_train_loader,
 )
+from detectron2.engine import DefaultPredictor
 from detectron2.evaluation import COCOEvaluator, inference_on_dataset
 from detectron2.modeling import GeneralizedRCNN
 from detectron2.modeling.poolers import assign_boxes_to_levels
@@ -214,3 +217,21 @@ def evaluate(cfg: CfgNode, state: dict[str, Tensor], labels: Labels, folder: str
     loader = build_detection_test_loader(cfg, "benchmark")
     evaluator = COCOEvaluator("benchmark", output_dir=folder)
     return inference_on_dataset(detector(cfg, state).eval(), loader, evaluator)["bbox"]["AP50"]
+
+
+def predict(cfg: CfgNode, path: Path) -> int:
+    """`DefaultPredictor` on a folder's images or a video's frames. Returns their number."""
+    frames: Iterator[Any]
+    if path.is_dir():
+        frames = (cv2.imread(str(file)) for file in sorted(path.iterdir()))
+    else:
+        frames = _video_frames(path)
+    cfg.DATASETS.TEST = ("footage",)  # detectron2 0.6 reads a name there
+    predictor = DefaultPredictor(cfg)
+    return len([predictor(frame)["instances"].to("cpu") for frame in frames])
+
+
+def _video_frames(path: Path) -> Iterator[Any]:
+    video = cv2.VideoCapture(str(path))
+    while (frame := video.read()[1]) is not None:
+        yield frame

@@ -78,6 +78,7 @@ def _completed(settings: Settings, name: str) -> Settings:
     """An adapter's description of a model, with what all such models share."""
     settings["INPUT"] = {"FORMAT": "RGB"} | settings["INPUT"]
     settings["SFOD"] = {"MODEL": name}
-    if lookup(settings, "MODEL.ROI_HEADS.SCORE_THRESH_TEST") == _FCOS_MIN_SCORE:
+    is_fcos = lookup(settings, "MODEL.META_ARCHITECTURE") == "FCOS" or "://fcos" in name
+    if is_fcos and lookup(settings, "MODEL.ROI_HEADS.SCORE_THRESH_TEST") <= _FCOS_MIN_SCORE:
         settings["SFOD"]["OPERATING_THRESHOLD"] = 0.5
     return settings

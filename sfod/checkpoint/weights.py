@@ -169,7 +169,9 @@ def load_model(cfg: CfgNode, weights: Weights, trained: bool = True) -> Any:
     carried = {name: {**stored, **named.get(name, {})} for name, stored in weights.layers.items()}
     attach(cfg, model, carried, fresh=False)
     if weights.state is not None:
-        state = _complete(model, weights.state) if weights.backbone_only else weights.state
+        state: Mapping[str, Tensor] = weights.state
+        if weights.backbone_only:
+            state = _complete(model, weights.state)
         if isinstance(model, TimmClassifier | LibraryDetector):
             state = model.own_keys(state)
         load_strictly(model, state, weights.origin)

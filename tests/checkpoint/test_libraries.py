@@ -210,3 +210,9 @@ def test_a_detectron2_model_loads_from_safetensors(source, images, tmp_path):
         for weights in (source, tmp_path / "w.safetensors")
     )
     assert first == second
+
+
+def test_a_config_file_needs_weights(images, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        run("predict", "--config-file", TINY, "--images", images, "--output", tmp_path)
+    assert "--config-file needs --weights" in capsys.readouterr().err

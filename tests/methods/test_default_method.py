@@ -13,11 +13,12 @@ from support import TINY, changed, detections, run, trained_of, weights_of, writ
 
 from sfod.checkpoint.weights import load_model, read_weights
 from sfod.config import adaptation_config, training_config
-from sfod.data.haze import dehaze
+from sfod.data.haze import dehaze, look_hazy
 from sfod.data.loader import Draw, Loader, PseudoLabeledLoader
 from sfod.data.views import Focus
 from sfod.engine.alarms import Alarms
 from sfod.methods import Consensus
+from sfod.methods.default import teacher
 from sfod.methods.default.agreement import FlipConsistency, consensus_ap, flip_consistency
 from sfod.methods.default.draws import draw_images
 from sfod.methods.default.statistics import (
@@ -26,9 +27,12 @@ from sfod.methods.default.statistics import (
     choose_statistics,
     fills_only_empty_images,
     invents_boxes,
+    prefers_dehazing,
 )
 from sfod.methods.default.teacher import choose_scale
 from sfod.methods.teachers import own_teachers
+from sfod.methods.teachers.huggingface import HuggingFaceTeacher
+from sfod.modeling import Learner
 from sfod.modeling.adapters import RCNNPass
 from sfod.modeling.detection_losses import sample_rois, scored_targets
 from sfod.modeling.fusion import fuse
@@ -299,6 +303,49 @@ def test_dehazing_undoes_the_scattering_model():
     assert (dehaze(hazy) - (200 + (scene - 200) * 40 / 43))[:, 24:].abs().max() < 0.01
     assert (dehaze(scene) - scene)[:, 24:].abs().max() < 0.01
     assert all(dehaze(torch.full((3, 1, 5), x)).eq(x).all() for x in (0.0, 255.0))
+
+
+def test_what_looks_hazy():
+    scene = torch.rand(3, 96, 192, generator=torch.Generator().manual_seed(0)) * 255
+    hazy = 0.4 * scene + 0.6 * 200
+    assert look_hazy([hazy.byte(), *[scene] * 3]) and not look_hazy([hazy, *[scene] * 4])
+    assert not look_hazy([scene / 8]) and not look_hazy([])
+
+
+@pytest.mark.parametrize(
+    "dehazed, statistics, wanted",
+    [(120, 100, True), (120, 125, True), (120, 127, False), (101, 100, False)],
+)
+def test_dehazing_must_beat_the_source_and_match_the_statistics(dehazed, statistics, wanted):
+    found = [Consistencies(*[FlipConsistency(n, n)] * 2) for n in (dehazed, statistics, 100)]
+    assert prefers_dehazing(*found) == wanted
+
+
+def test_the_teachers_see_dehazed_images_and_the_student_does_not(adapt, detr, fog, monkeypatch):
+    monkeypatch.setattr(teacher, "prefers_dehazing", lambda *_: True)
+    seen = {"own": [], "outside": [], "student": []}
+
+    def spy(owner, name, kind, images):
+        original = getattr(owner, name)
+
+        def call(*arguments):
+            seen[kind].append(images(*arguments).float().std(dim=(1, 2)).mean())
+            return original(*arguments)
+
+        monkeypatch.setattr(owner, name, call)
+
+    spy(teacher, "detect", "own", lambda run, *_: run.images[0])
+    spy(HuggingFaceTeacher, "detect", "outside", lambda _, image, name: image)
+    spy(Learner, "forward", "student", lambda _, inputs: inputs[0]["image"])
+    settings = ["--teacher", detr, "SFOD.TEACHERS.huggingface.short_side", 64]
+    adapt(*settings, "SOLVER.MAX_ITER", 1)
+    seen["own"].clear()
+    folder = adapt(*settings, "SOLVER.MAX_ITER", 8, "--resume")  # which labels more images
+    hazy = [
+        torch.tensor(np.array(Image.open(x))).float().std((0, 1)).mean() for x in fog.rglob("*.png")
+    ]
+    assert min(seen["own"] + seen["outside"]) > max(hazy) >= max(seen["student"])
+    assert seen["own"] and torch.load(folder / "resume.pth")["failed_steps"] == 0
 
 
 def test_a_folded_detector_makes_up_for_lost_contrast(adapt, folded, clear, tmp_path):

@@ -236,7 +236,7 @@ def test_your_own_teacher(adapt):
     "arguments, message",
     [
         (["--teacher", "missing.json"], "missing.json"),
-        (["--teacher", TINY.parent], "Cannot load the teacher"),
+        (["--teacher", TINY.parent], "The teacher cannot be had"),
         (["--teacher", "none", "--teacher", "a.json"], "contradicts"),
         (["--teacher", "a.json", "--teacher", "b.json"], "b.json is a second"),
         (["--teacher", "a.json", "--method", "tent"], "Only the default method takes --teacher"),

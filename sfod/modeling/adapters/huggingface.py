@@ -133,7 +133,7 @@ class HuggingFaceDetector(LibraryDetector):
         return inputs.to(images[0].device), size.to(images[0].device)
 
     def detect(self, images: Sequence[Tensor], resize: bool) -> list[Instances]:
-        found = {}
+        found: dict[int, Any] = {}
         for group in _by_size(images):
             inputs, size = self._inputs([images[i] for i in group], resize)
             results = self.processor.post_process_object_detection(
