@@ -27,7 +27,7 @@ from sfod.report.results import read_results
 MODEL = "facebook/detr-resnet-50"
 SETTINGS = ["INPUT.MIN_SIZE_TEST", 432]
 OUTPUT = Path("output/detr")
-PARTS = {"fog": ("15%", "40%"), "night": ("15%", "30%"), "day": ("8%", "25%")}  # of train and val
+PARTS = {"fog": ("15%", "30%"), "night": ("15%", "30%"), "day": ("8%", "25%")}  # of train and val
 ANIMALS = ("dog", "elephant", "giraffe", "horse")
 PHOTOS = 12  # of each
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -51,16 +51,18 @@ def copy_state(network: Any) -> State:
     return {key: value.to("cpu", copy=True) for key, value in network.state_dict().items()}
 
 
-def invents_boxes(candidate: FlipConsistency, baseline: FlipConsistency) -> bool:
+def invents_boxes(
+    candidate: FlipConsistency, baseline: FlipConsistency, tolerance: float = _RATIO_TOLERANCE
+) -> bool:
     """Whether a candidate adds boxes that a more cautious model gives no reason to believe.
 
     Where objects are rare, target statistics amplify the background until it looks like objects.
     Such boxes are many, and less consistent than real ones. With growth = total / baseline.total:
 
-        growth > 2.5,  or  growth > 1.1 and ratio < baseline.ratio - 0.03
+        growth > 2.5,  or  growth > 1.1 and ratio < baseline.ratio - tolerance
     """
     growth = candidate.total / max(baseline.total, 1e-9)
-    less_consistent = candidate.ratio < baseline.ratio - _RATIO_TOLERANCE
+    less_consistent = candidate.ratio < baseline.ratio - tolerance
     return growth > _MAX_GROWTH or (growth > 1.1 and less_consistent)
 
 
@@ -75,23 +77,27 @@ def fills_only_empty_images(candidate: Consistencies, source: Consistencies) -> 
     return growth > 1.1 and candidate.occupied.total < needed
 
 
-def is_credible(restored: Consistencies, source: Consistencies) -> bool:
+def is_credible(
+    restored: Consistencies, source: Consistencies, tolerance: float = _RATIO_TOLERANCE
+) -> bool:
     """Whether to believe the boxes that restoring the images brings out.
 
     There may be any number of them if they are as consistent as a working detector's.
     """
-    min_ratio = max(source.overall.ratio, _SOUND_RATIO) - _RATIO_TOLERANCE
-    sound = restored.overall.ratio >= min_ratio or not invents_boxes(
-        restored.overall, source.overall
-    )
+    working = restored.overall.ratio >= max(source.overall.ratio, _SOUND_RATIO) - tolerance
+    sound = working or not invents_boxes(restored.overall, source.overall, tolerance)
     return sound and not fills_only_empty_images(restored, source)
 
 
 def prefers_dehazing(dehazed: Consistencies, chosen: Consistencies, source: Consistencies) -> bool:
     """Whether the source model on `dehazed` images is the better teacher: if it clearly beats
-    the source model on the images as they are, and is about level with the `chosen` statistics."""
+    the source model on the images as they are, and is about level with the `chosen` statistics.
+
+    Haze hides the distant objects, on which any detector is less consistent. So the ratio may fall
+    twice as far as for other candidates.
+    """
     needed = max(source.overall.net + _MARGIN, _MARGIN, _LEVEL * chosen.overall.net)
-    return dehazed.overall.net > needed and is_credible(dehazed, source)
+    return dehazed.overall.net > needed and is_credible(dehazed, source, 2 * _RATIO_TOLERANCE)
 
 
 def _blend(source: State, target: State, share: float, prefix: str = "") -> State:
@@ -132,18 +138,25 @@ def _blends(
         yield name, found.overall, state
 
 
+@torch.no_grad()
+def imitate(model: Any, restore: Callable[[Tensor], Tensor], passes: Passes, rois: int) -> None:
+    """Rescale a model's FrozenBN layers so that its activation statistics on the target's images
+    become those that it now has on the restored ones."""
+    runs = [(type(run), run.images) for run in islice(passes(), _RESTORED_BATCHES)]
+    restored = (adapter(model, [restore(x.float()) for x in images]) for adapter, images in runs)
+    rebase(model, restored, rois)
+    measure_statistics(model, (adapter(model, images) for adapter, images in runs), rois)
+
+
 def _restorations(
     model: Any, measure: Measure, passes: Passes, rois: int, gains: Sequence[float]
 ) -> Iterator[Candidate]:
     """Candidates for a model with FrozenBN, whose statistics may be ImageNet's or folded away.
 
-    Restored target images stand in for the source. Each layer is then rescaled so that its
-    activation statistics on the real images match those on the restored ones.
+    Each is made to `imitate` itself on restored target images, which stand in for the source.
     """
     source, baseline = copy_state(model), measure("")
-    runs = list(islice(passes(), _RESTORED_BATCHES))
-    adapter, batches = type(runs[0]), [run.images for run in runs]
-    images = [image.float() for image in chain(*batches)]
+    images = [x.float() for run in islice(passes(), _RESTORED_BATCHES) for x in run.images]
     contrast = all_mean(torch.stack([x.std(dim=(1, 2)).mean() for x in images]).mean())
 
     def stretch(gain: float, image: Tensor) -> Tensor:
@@ -158,8 +171,7 @@ def _restorations(
         remedies["haze"] = dehaze
     for fault, restore in remedies.items():
         model.load_state_dict(source)
-        rebase(model, (adapter(model, [restore(x.float()) for x in b]) for b in batches), rois)
-        measure_statistics(model, (adapter(model, batch) for batch in batches), rois)
+        imitate(model, restore, passes, rois)
         name = f"norms that make up for {fault}"
         if is_credible(found := measure(name), baseline):
             yield name, found.overall, copy_state(model)

@@ -24,6 +24,7 @@ from sfod.methods.default.statistics import (
     State,
     choose_statistics,
     copy_state,
+    imitate,
     prefers_dehazing,
 )
 from sfod.methods.default.validation_sample import ValidationSample, draw_validation_sample
@@ -31,6 +32,7 @@ from sfod.methods.teachers import OutsideTeachers, OwnViews
 from sfod.methods.teachers.own_teachers import DetectView
 from sfod.modeling import Learner
 from sfod.modeling.fusion import detect, pack, unpack
+from sfod.modeling.norms.batch_norm import frozen_layers
 from sfod.progress import track
 
 logger = logging.getLogger(__name__)
@@ -213,6 +215,13 @@ class ConsensusTeacher(nn.Module):
             self.dehazes = True
             if prefers_dehazing(consistency(_DEHAZED), *others):
                 chosen = _DEHAZED
+                if not self.statistics and shares and frozen_layers(self.network):
+                    imitate(self.network, dehaze, passes, model.rois)  # a step towards the teacher
+                    self.statistics, self.adapted = (
+                        "norms that make up for haze",
+                        copy_state(self.network),
+                    )
+                    self.network.load_state_dict(source)
             else:
                 self.dehazes = False
                 self.network.load_state_dict(self.adapted)
