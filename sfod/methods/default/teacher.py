@@ -21,6 +21,7 @@ from sfod.methods.base import Method
 from sfod.methods.default.agreement import consensus_ap, flip_consistency
 from sfod.methods.default.statistics import (
     Consistencies,
+    Measure,
     State,
     choose_statistics,
     copy_state,
@@ -204,25 +205,25 @@ class ConsensusTeacher(nn.Module):
 
         passes = partial(method.calibration_passes, model, "Target statistics", self.network)
         source = copy_state(self.network)
-        self.statistics = chosen = choose_statistics(
+        self.statistics = choose_statistics(
             self.network, consistency, passes, model.rois, shares, gains
         )
         self.adapted = copy_state(self.network)
         images = [record["image"] for record in chain(*batches)]
         if self.views and self.views.dehaze and any(comm.all_gather(look_hazy(images))):
-            others = consistency(chosen), consistency("")
+            self._try_dehazing(consistency, source)
+        if self.dehazes and shares and not self.statistics and frozen_layers(self.network):
+            imitate(self.network, dehaze, passes, model.rois)  # the student's first step towards it
+            self.statistics, self.adapted = "norms that make up for haze", copy_state(self.network)
             self.network.load_state_dict(source)
-            self.dehazes = True
-            if prefers_dehazing(consistency(_DEHAZED), *others):
-                chosen = _DEHAZED
-                if not self.statistics and shares and frozen_layers(self.network):
-                    imitate(self.network, dehaze, passes, model.rois)  # a step towards the teacher
-                    self.statistics, self.adapted = (
-                        "norms that make up for haze",
-                        copy_state(self.network),
-                    )
-                    self.network.load_state_dict(source)
-            else:
-                self.dehazes = False
-                self.network.load_state_dict(self.adapted)
+        chosen = _DEHAZED if self.dehazes else self.statistics
         return lambda scale, mirror: list(on_sample(chosen, scale, mirror))
+
+    def _try_dehazing(self, measure: Measure, source: State) -> None:
+        """Become the `source` model on dehazed images, if that is the better teacher."""
+        others = measure(self.statistics), measure("")
+        self.network.load_state_dict(source)
+        self.dehazes = True
+        if not prefers_dehazing(measure(_DEHAZED), *others):
+            self.network.load_state_dict(self.adapted)
+            self.dehazes = False
