@@ -41,4 +41,4 @@ TASKS:
           scored_boxes: null
           pseudo_boxes: {heads: true}
         SCOPE: backbone
-      SOLVER: {BASE_LR: 0.00003}
+      SOLVER: {BASE_LR: 0.00001}
