@@ -29,7 +29,7 @@ PAGE = Path(__file__).parents[1] / "docs/results.md"
 TABLE = re.compile(r"(?s)(?<=<!-- speed -->\n).*?(?=\n<!-- end -->)")
 DATA = "bdd100k_daytime_val[:15%]"
 SIZES = ((640, 360), (1920, 1080))
-FRAMES = 60
+FRAMES = 40
 
 
 def write_footage(folder: Path, size: tuple[int, int]) -> dict[str, Path]:

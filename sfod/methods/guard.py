@@ -33,6 +33,7 @@ SOURCE = -1  # stands for the source model among the candidates' steps
 CHECKS = 4  # evenly spread over the run
 MIN_BOXES, MIN_IMAGES = 20, 6  # the evidence needed: confident boxes, and images that hold them
 _COLLAPSED = 0.75  # of the highest score so far
+_STRICT_LEAD = 1  # AP50
 _CLASS_EVIDENCE = 10  # the worth of labels from which a class is judged by itself
 _KEPT_OF_A_CLASS = 0.75  # of the source model's AP50 in it
 _MIN_EXAMINED = 256  # images that are cleared for training, however short the schedule
@@ -103,7 +104,7 @@ class Candidates:
         """Record a candidate, and keep it if it is good enough. Returns whether it collapsed.
 
         Args:
-            strict: it must also score at least as high as the source model.
+            strict: it must also beat the source model, by more than chance would.
         """
         highest = max(self.scores.values())
         self.scores[step] = score
@@ -113,7 +114,7 @@ class Candidates:
         )
         required = required_score(self.scores[SOURCE], highest, self.collapses > 0)
         if strict:
-            required = max(required, self.scores[SOURCE])
+            required = max(required, self.scores[SOURCE] + _STRICT_LEAD)
         if keeps_classes and score >= required:
             self.best, self.best_step = copy_state(network), step
         return score < _COLLAPSED * highest

@@ -76,8 +76,8 @@ def test_every_command(gpu, source, sound, data, tmp_path, capsys):
 
 
 def test_a_guarded_run_collapses_rolls_back_and_resumes(gpu, adapt, sound, tmp_path, capsys):
-    write_coco(tmp_path / "target", islice(Generated().ordinary("train"), 40))
-    ruin = ["SOLVER.BASE_LR", 0.3, "SFOD.EMA", 0.1, "SFOD.METHOD.guarded.sample", 4]
+    write_coco(tmp_path / "target", islice(Generated().ordinary("train"), 70))
+    ruin = ["SOLVER.BASE_LR", 0.3, "SFOD.EMA", 0.1, "SFOD.METHOD.guarded.sample", 5]
     ruin += ["SOLVER.WARMUP_ITERS", 0]
     with gpu():
         adapt(*ruin, "SOLVER.MAX_ITER", 2, weights=sound, images=tmp_path / "target")

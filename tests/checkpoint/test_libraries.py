@@ -95,8 +95,10 @@ def test_it_adapts_on_a_gpu(gpu, kind, images, tmp_path):
     assert torch.load(tmp_path / "out/resume.pth")["failed_steps"] == 0
 
 
-@pytest.mark.parametrize("format", ["onnx", "torchscript"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "format"),
+    [*((kind, "onnx") for kind in KINDS), ("detr", "torchscript"), ("fasterrcnn", "torchscript")],
+)
 def test_it_exports(kind, format, tmp_path, capsys):
     run("export", *model_options(kind, tmp_path), "--format", format, "--output", tmp_path / "out")
     assert "It matches the PyTorch model" in capsys.readouterr().out

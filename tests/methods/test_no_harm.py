@@ -29,6 +29,11 @@ def noisy_fog(split, count):
         yield Shot(pixels.clip(0, 255).astype(np.uint8), shot.objects)
 
 
+def twins(count, random):
+    for shot in islice(FOOTAGE.ordinary("train"), count):
+        yield from (with_sensor_noise(shot, random) for _ in range(2))
+
+
 @pytest.fixture(scope="module")
 def targets(tmp_path_factory):
     """Writes a labelled target on first use, and returns its folder."""
@@ -40,11 +45,8 @@ def targets(tmp_path_factory):
         "noisy_val": noisy_fog("val", 150),
         "fixed": islice(FOOTAGE.fixed_cameras("train", 21), 170),
         "empty": islice(FOOTAGE.empty("train"), 30),
-        "twins": (
-            with_sensor_noise(shot, random)
-            for shot in islice(FOOTAGE.ordinary("train"), 40)
-            for _ in range(2)
-        ),
+        "twins": twins(40, random),
+        "more_twins": twins(70, random),
     }
 
     def folder(name):
@@ -191,7 +193,7 @@ def test_neither_held_out_images_nor_their_near_duplicates_train(guarded, method
         del sfod.LOSSES["Spy"]
     held_out = torch.load(folder / "resume.pth")["guard"]["sample"]["held_out"]
     scenes = {index // 2 for index in held_out}
-    assert len(scenes) == len(held_out) >= 8
+    assert len(scenes) == len(held_out) >= 7  # a fifth of each of two strata, rounded down
     assert {index // 2 for index in seen} == set(range(40)) - scenes
 
 
@@ -245,7 +247,9 @@ def test_a_trained_model_is_fine_tuned_gently(sound, targets, tmp_path):
 def test_two_processes_hold_out_the_same_images_and_score_alike(guarded):
     settings = ["SOLVER.MAX_ITER", 2, "MODEL.DEVICE", "cpu", "SFOD.PRECISION", "float32"]
     one, two = (
-        torch.load(guarded("twins", *settings, "--num-gpus", count, output=count)[0] / "resume.pth")
+        torch.load(
+            guarded("more_twins", *settings, "--num-gpus", count, output=count)[0] / "resume.pth"
+        )
         for count in "12"
     )
     assert one["guard"]["sample"] == two["guard"]["sample"]
