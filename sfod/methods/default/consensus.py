@@ -109,7 +109,7 @@ class Consensus(Method):
         console.print(f"Teachers: {', '.join(names) or 'the detector alone'}.")
         self.teacher.calibrate(self, model, self.sample, shares, self.gains, self.scales)
         if self.teacher.dehazes:
-            console.print("The images are hazy, and the fixed teachers see them dehazed.")
+            console.print("The images look hazy, and the fixed teachers see them dehazed.")
         if table := self.outside.table():
             show("How the outside teachers vote", table)
         super().prepare(model, source_statistics)
