@@ -69,14 +69,17 @@ def assert_predicts(options, wanted, image, output):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_it_predicts_as_its_library_adapts_resumes_and_loads_there(kind, images, tmp_path):
+def test_it_predicts_as_its_library_adapts_on_a_gpu_resumes_and_loads_there(
+    gpu, kind, images, tmp_path
+):
     options, image = model_options(kind, tmp_path), images / "0.jpg"
     before, wanted = by_its_library(kind, options[-1], Image.open(image))
     assert_predicts(options, wanted, image, tmp_path / "before")
 
     out = tmp_path / "out"
     adapt = ["adapt", *options, "--images", images, "--output", out, "--teacher", "none", *BRIEF]
-    run(*adapt, "SOLVER.MAX_ITER", 1)
+    with gpu():
+        run(*adapt, "SOLVER.MAX_ITER", 1)
     first = weights_of(out)
     run(*adapt, "SOLVER.MAX_ITER", 2, "--resume")
     assert changed(first, weights_of(out)) and torch.load(out / "resume.pth")["failed_steps"] == 0
@@ -85,14 +88,6 @@ def test_it_predicts_as_its_library_adapts_resumes_and_loads_there(kind, images,
     after, wanted = by_its_library(kind, result, Image.open(image))
     assert any(after[key].dim() > 1 for key in changed(before, after))
     assert_predicts([*options[:-1], result], wanted, image, tmp_path / "after")
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_it_adapts_on_a_gpu(gpu, kind, images, tmp_path):
-    options = [*model_options(kind, tmp_path), "--images", images, "--output", tmp_path / "out"]
-    with gpu():
-        run("adapt", *options, "--teacher", "none", *BRIEF, "SOLVER.MAX_ITER", 1)
-    assert torch.load(tmp_path / "out/resume.pth")["failed_steps"] == 0
 
 
 @pytest.mark.parametrize(
