@@ -7,7 +7,7 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from sfod.api.inputs import Config, Model, Overrides, Pathlike, open_model, pairs, require
+from sfod.api.inputs import Config, Model, Overrides, Pathlike, open_model, pairs, require_options
 from sfod.checkpoint.class_names import or_numbers
 from sfod.checkpoint.weights import Weights, load_model
 from sfod.config.checks import SCORE_THRESHOLDS, check_inference_only
@@ -48,7 +48,7 @@ def export(
     Args:
         format: "onnx" or "torchscript".
     """
-    require(format=format, output=output)
+    require_options(format=format, output=output)
     if format not in FORMATS:
         raise SfodError(f"Unknown format '{format}'. {nearest(format, FORMATS)}")
     settings = pairs(overrides, classes, OUTPUT_DIR=output, MODEL__DEVICE="cpu")

@@ -53,7 +53,7 @@ def pairs(overrides: Overrides, classes: Sequence[str] | None = None, **keys: An
     return [*first, *rest]
 
 
-def require(**options: Any) -> None:
+def require_options(**options: Any) -> None:
     """Refuse a call that leaves out one of these options."""
     if missing := [name for name, value in options.items() if value in ("", (), None)]:
         raise SfodError(f"This needs `{missing[0]}`.")

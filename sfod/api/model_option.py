@@ -47,9 +47,8 @@ def find_model(
         name = str(path.resolve())
     elif path.is_absolute() or name.startswith(".") or name.count("/") > 1:
         raise SfodError(f"--model names no folder at {path.absolute()}.")
-    return _completed(
-        HuggingFaceDetector(name=name).describe(), name
-    ), huggingface_files.SCHEME + name
+    settings = HuggingFaceDetector(name=name).describe()
+    return _completed(settings, name), huggingface_files.SCHEME + name
 
 
 def _refuse_file(path: Path) -> None:

@@ -20,7 +20,7 @@ from sfod.api.inputs import (
     as_list,
     open_model,
     pairs,
-    require,
+    require_options,
 )
 from sfod.checkpoint.class_names import or_numbers
 from sfod.checkpoint.weights import load_model
@@ -60,7 +60,7 @@ def predict(
 
     With `draw`, they are drawn under `output/images` and `output/videos` too.
     """
-    require(images=images, output=output)
+    require_options(images=images, output=output)
     settings = pairs(overrides, classes, OUTPUT_DIR=output)
     cfg, loaded, names = open_model(config_file, "", settings, weights, model, for_display=True)
     check_inference_only(parse_pairs(settings), scores=False)

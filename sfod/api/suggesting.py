@@ -17,7 +17,7 @@ from sfod.api.inputs import (
     as_list,
     open_model,
     pairs,
-    require,
+    require_options,
 )
 from sfod.api.teacher_option import teacher_settings
 from sfod.checkpoint.class_names import class_names
@@ -60,7 +60,7 @@ def suggest(
     Returns:
         `output/labels.json`, a COCO file of the teachers' boxes on them, to be corrected.
     """
-    require(images=images, output=output)
+    require_options(images=images, output=output)
     settings = pairs(overrides, classes, OUTPUT_DIR=output, SFOD__TARGET=as_list(images))
     settings += teacher_settings(teacher, "default", settings)
     cfg, start, names = open_model(config_file, "default", settings, weights, model)

@@ -17,7 +17,7 @@ from sfod.api.inputs import (
     open_model,
     open_tests,
     pairs,
-    require,
+    require_options,
 )
 from sfod.api.judging import assess
 from sfod.api.processes import in_processes
@@ -84,7 +84,7 @@ def adapt(
     Returns:
         The scores by `dataset`, with the adapted `model` and the `verdict` as attributes.
     """
-    require(images=images, output=output)
+    require_options(images=images, output=output)
     settings = pairs(
         overrides,
         classes,

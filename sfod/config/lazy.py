@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from functools import partial, reduce
-from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -54,7 +53,6 @@ def _part(name: str, imports: Mapping[str, ModuleType]) -> Any:
             if getattr(found, "__module__", "").startswith(module.__name__):
                 return found
     if _PACKAGES.match(name):
-        import_module(name.partition(".")[0])
         found = locate(name)
         is_part = isinstance(found, type) or getattr(found, "__qualname__", "") in _BUILDERS
         if is_part and _PACKAGES.match(f"{found.__module__}."):

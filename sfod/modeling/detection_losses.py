@@ -48,10 +48,11 @@ def sample_rois(
     boxes = torch.cat([objects, proposals])
     on_object = best_overlap(boxes, objects)[0] >= MATCH_IOU
     background = ~on_object & (best_overlap(boxes, ignored)[0] < MATCH_IOU)
-    luck = 1 + torch.rand(len(boxes), device=boxes.device)
-    luckiest = (luck * on_object).topk(min(int(count * foreground), len(boxes))).indices
-    chosen = on_object & torch.zeros_like(on_object).index_fill(0, luckiest, True)
-    priority, kept = (3 * chosen + luck * background).topk(min(count, len(boxes)))
+    # Sampling is a top-k of random keys from 1 to 2. The chosen objects come first, with 3.
+    keys = 1 + torch.rand(len(boxes), device=boxes.device)
+    drawn = (keys * on_object).topk(min(int(count * foreground), len(boxes))).indices
+    chosen = on_object & torch.zeros_like(on_object).index_fill(0, drawn, True)
+    priority, kept = (3 * chosen + keys * background).topk(min(count, len(boxes)))
     return boxes[kept], priority > 0
 
 

@@ -9,7 +9,7 @@ from sfod.config import shipped_value
 from sfod.errors import SfodError
 from sfod.modeling import Learner
 from sfod.modeling.adapters.parts import STAGES, stage_parameters, stages
-from sfod.solver.scope import apply_scope
+from sfod.modeling.scope import apply_scope
 
 
 def _check_stages(cfg: CfgNode, model: Learner) -> None:

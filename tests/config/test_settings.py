@@ -19,8 +19,8 @@ from sfod.config import adaptation_config, training_config
 from sfod.config.yaml_files import read_yaml
 from sfod.modeling import Learner
 from sfod.modeling.build import build_plain
+from sfod.modeling.scope import apply_scope
 from sfod.solver.optimizers import build_optimizers
-from sfod.solver.scope import apply_scope
 
 
 def model_file(folder, text):

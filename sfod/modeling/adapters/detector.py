@@ -76,6 +76,13 @@ def best_overlap(boxes: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
     return overlap, index
 
 
+def clipped(detections: list[Instances]) -> list[Instances]:
+    """The `detections`, with their boxes clipped to their images in place."""
+    for found in detections:
+        found.pred_boxes.clip(found.image_size)
+    return detections
+
+
 class DetectorPass(Pass):
     """An adapter for one more kind of detector fills in `detections` and `box_losses`. Unless it
     sets `has_features` to False, it also fills in the other methods that raise here."""

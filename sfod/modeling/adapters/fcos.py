@@ -5,7 +5,7 @@ from typing import Any
 from detectron2.structures import Instances
 from torch import Tensor
 
-from sfod.modeling.adapters.detector import DetectorPass
+from sfod.modeling.adapters.detector import DetectorPass, clipped
 from sfod.modeling.adapters.retinanet import LEAST_POSITIVES
 from sfod.registry import ADAPTERS
 
@@ -23,10 +23,7 @@ class FCOSPass(DetectorPass):
         return self.padded, maps, outputs
 
     def detections(self) -> list[Instances]:
-        found = self.model.forward_inference(*self._head())
-        for instances in found:
-            instances.pred_boxes.clip(instances.image_size)
-        return found
+        return clipped(self.model.forward_inference(*self._head()))
 
     def box_losses(
         self, objects: list[Instances], ignored: list[Tensor], heads: bool

@@ -9,7 +9,13 @@ from detectron2.config import CfgNode
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from sfod.modeling.adapters.detector import BoxOutputs, BoxSites, DetectorPass, best_overlap
+from sfod.modeling.adapters.detector import (
+    BoxOutputs,
+    BoxSites,
+    DetectorPass,
+    best_overlap,
+    clipped,
+)
 from sfod.registry import ADAPTERS
 
 LEAST_POSITIVES = 8  # an image; keeps the loss of a batch without objects in scale
@@ -82,9 +88,7 @@ class RetinaNetPass(DetectorPass):
             )
             for i, size in enumerate(self.sizes)
         ]
-        for instances in found:
-            instances.pred_boxes.clip(instances.image_size)
-        return found
+        return clipped(found)
 
     def box_losses(
         self, objects: list[Instances], ignored: list[Tensor], heads: bool

@@ -46,10 +46,8 @@ def head_at(head: Any, maps: Sequence[Tensor], anchors: Tensor) -> tuple[Tensor,
         places = places - level.shape[2] * level.shape[3]
     kernels = head.conv.weight.permute(0, 2, 3, 1).flatten(1)
     hidden = head.conv.activation(F.linear(patches.flatten(2), kernels, head.conv.bias))
-    hidden, rows = (
-        hidden.flatten(0, 1)[..., None, None],
-        torch.arange(len(shape), device=shape.device),
-    )
+    hidden = hidden.flatten(0, 1)[..., None, None]
+    rows = torch.arange(len(shape), device=shape.device)
     logits = head.objectness_logits(hidden).flatten(1)[rows, shape]
     deltas = head.anchor_deltas(hidden).reshape(len(shape), shapes, 4)[rows, shape]
     return logits.view(anchors.shape), deltas.view(*anchors.shape, 4)

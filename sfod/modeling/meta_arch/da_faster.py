@@ -76,17 +76,17 @@ class Side:
             maps = self.run.maps
         for name, discriminator in self.step.learner.image_discriminators.items():
             stride = self.step.learner.strides[name]
-            yield (
-                discriminator,
-                [
-                    x[..., : -(-h // stride), : -(-w // stride)]
-                    for x, (h, w) in zip(maps[name].split(1), self.run.sizes)
-                ],
-            )
+            crops = [
+                x[..., : -(-h // stride), : -(-w // stride)]
+                for x, (h, w) in zip(maps[name].split(1), self.run.sizes)
+            ]
+            yield discriminator, crops
 
     @cached_property
     def _shared_passes(self) -> list[list[SharedPass]]:
-        return [[SharedPass(judge, x) for x in crops] for judge, crops in self._crops()]
+        return [
+            [SharedPass(discriminator, x) for x in crops] for discriminator, crops in self._crops()
+        ]
 
     def image_logits(self, scale: float) -> list[list[Tensor]]:
         """For each level and image, [1, 1, h, w] without padding. `scale` scales the gradient."""
@@ -94,8 +94,8 @@ class Side:
         if sum(isinstance(loss, ImageAlignment | AlignmentConsistency) for loss in losses) > 1:
             return [[logits(scale).float() for logits in level] for level in self._shared_passes]
         return [
-            [judge(scale_gradient(x, scale)).float() for x in crops]
-            for judge, crops in self._crops()
+            [discriminator(scale_gradient(x, scale)).float() for x in crops]
+            for discriminator, crops in self._crops()
         ]
 
     def instance_logits(self, scale: float) -> Tensor:

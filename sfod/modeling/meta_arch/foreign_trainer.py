@@ -17,7 +17,7 @@ from sfod.errors import SfodError
 from sfod.modeling.adapters import Pass
 from sfod.modeling.meta_arch.step import Step
 from sfod.modeling.norms.batch_norm import measure_statistics
-from sfod.solver.scope import apply_scope
+from sfod.modeling.scope import apply_scope
 
 if TYPE_CHECKING:
     from sfod.modeling.meta_arch.learner import Learner
