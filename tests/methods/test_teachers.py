@@ -100,7 +100,7 @@ def test_a_teacher_counts_as_far_as_it_is_credible_and_knows_more():
     def weights(*rows):
         return estimate_weights(own, [detections(*rows)] * 1000, [0], 2).tolist()
 
-    assert weights([*A, 1, 0], [*B, 1, 0]) == pytest.approx([1.2 * 1 * 0.5 * 0.5, 0], abs=1e-3)
+    assert weights([*A, 1, 0], [*B, 1, 0]) == pytest.approx([1.5 * 1 * 0.5 * 0.5, 0], abs=1e-3)
     assert weights([*A, 1, 0], [*B, 1, 0], [*C, 1, 0]) == pytest.approx([0.45, 0])
     assert weights([*A, 1, 0]) == [0, 0]  # it adds nothing
     assert weights([*B, 1, 0]) == [0, 0]  # it misses what the detector is sure of

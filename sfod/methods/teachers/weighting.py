@@ -11,7 +11,7 @@ from sfod.data.views import CONFIDENT_SCORE
 from sfod.methods.default.agreement import consensus_ap
 from sfod.modeling.fusion import fuse, matches
 
-_SCALE = 1.2
+_SCALE = 1.5
 _MAX_WEIGHT = 0.45  # without labels, a teacher alone cannot make a box confident
 _MIN_WEIGHT = 0.05  # under it a teacher is not worth running
 _PRIOR_BOXES = 3
@@ -60,7 +60,7 @@ def estimate_weights(
     be the teacher's mistakes, so the detector's misses over all classes count too. With the
     `recall` r of a class and R of all classes:
 
-        weight = min(1.2 · r(theirs, own) · (1 - r(own, theirs)) · (1 - R(own, theirs)), 0.45)
+        weight = min(1.5 · r(theirs, own) · (1 - r(own, theirs)) · (1 - R(own, theirs)), 0.45)
     """
     is_known = torch.isin(torch.arange(num_classes), torch.tensor(known, dtype=torch.long))
     own = [found[is_known[found.pred_classes]] for found in own]
