@@ -57,6 +57,7 @@ def training_config(
     """
     typed = parse_pairs(overrides)
     cfg = _assemble(parse_pairs(defaults), read_config(path), typed, trained)
+    _refuse_code_from_files(cfg, path, typed)
     _keep_low_scores(cfg, typed, keep_lower=True)
     return cfg
 
@@ -90,6 +91,7 @@ def adaptation_config(
     model.append({"MODEL": {"DEVICE": default_device()}})
     typed = parse_pairs(["SFOD.RECIPE", method, *overrides])
     cfg = _assemble(model, [], typed, trained=True)
+    _refuse_code_from_files(cfg, path, typed)
     if "SFOD.OPERATING_THRESHOLD" not in given_keys([*stack, *typed]):
         raised = [
             x for key in checks.SCORE_THRESHOLDS if (x := lookup(cfg, key)) > checks.MIN_SCORE
@@ -107,6 +109,16 @@ def data_config(overrides: Sequence[Any], more: Sequence[str] = ()) -> CfgNode:
     keys = ["SFOD.CLASSES", "SFOD.CLASS_MAP", "SFOD.DATASETS", "SFOD.IMPORTS", *more]
     checks.allow_only(typed, keys, "this command takes no model")
     return cfg
+
+
+def _refuse_code_from_files(
+    cfg: CfgNode, config: str | Path | CfgNode | Settings, overrides: list[Settings]
+) -> None:
+    """A .py file in `SFOD.MODEL` gets run. So only the caller may name one, and no YAML file."""
+    callers = overrides if isinstance(config, str | Path) else [*read_config(config), *overrides]
+    name = cfg.SFOD.MODEL
+    if name.endswith(".py") and name not in (lookup(x, "SFOD.MODEL") for x in callers):
+        raise SfodError(f"A YAML file would run the code in {name}. Give that as --config-file.")
 
 
 def _keep_low_scores(cfg: CfgNode, overrides: list[Settings], keep_lower: bool) -> None:

@@ -93,9 +93,6 @@ def read_with_bases(path: Path, parents: tuple[Path, ...] = ()) -> list[Settings
             f"predict, suggest or export. This takes a YAML config with keys such as MODEL.WEIGHTS."
         )
     settings, stack = read_yaml(path), []
-    own = settings.get("SFOD")
-    if isinstance(own, dict) and str(own.get("MODEL")).endswith(".py"):
-        raise SfodError(f"{path} would run the code in {own['MODEL']}. Give that as --config-file.")
     bases = settings.pop("_BASE_", None) or []
     for base in bases if isinstance(bases, list) else [bases]:
         stack += read_with_bases(

@@ -145,9 +145,17 @@ def test_a_dump_runs_no_code(model, adapt, tmp_path, capsys):
     assert "class" in capsys.readouterr().err and not (tmp_path / "ran").exists()
 
 
-def test_a_yaml_config_cannot_name_a_py_config(adapt, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("option", "text"),
+    [
+        ("--config-file", "SFOD: {MODEL: CODE}"),
+        ("--method", "TASKS: {detection: {SFOD: {MODEL: CODE}}}"),
+        ("--method", "SFOD: '{MODEL: CODE}'"),
+    ],
+)
+def test_a_yaml_file_cannot_name_a_py_config(adapt, tmp_path, capsys, option, text):
     code = write(tmp_path / "model.py", f"import os; os.mkdir({str(tmp_path / 'ran')!r})")
-    adapt(config=write(tmp_path / "config.yaml", f"SFOD: {{MODEL: {code}}}"), status=1)
+    adapt(option, write(tmp_path / "file.yaml", text.replace("CODE", str(code))), status=1)
     assert "would run the code" in capsys.readouterr().err and not (tmp_path / "ran").exists()
 
 
