@@ -133,6 +133,9 @@ def recipe_files(name: str) -> list[Settings]:
         raise SfodError(f"Unknown method '{name}'. {nearest(name, recipe_names())}")
     stack = []
     for settings in read_with_bases(path):
+        for key in ("SFOD", "TASKS"):
+            if not isinstance(settings.get(key) or {}, dict):
+                raise SfodError(f"In the recipe {path}, {key} must hold a mapping of keys.")
         if under := (settings.get("SFOD") or {}).pop("RECIPE", None):
             if under not in recipe_names():
                 raise SfodError(f"{path} cannot extend '{under}'. {nearest(under, recipe_names())}")

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from sfod.data.loader import Input
 from sfod.errors import SfodError
-from sfod.losses.distributed import all_mean
+from sfod.losses.distributed import all_mean, average_in_place
 from sfod.losses.needs import Need
 from sfod.methods import Method
 from sfod.modeling import Learner
@@ -109,34 +109,40 @@ class Updater:
         for optimizer in self.optimizers:
             optimizer.step()
         if comm.get_world_size() > 1 and self._tracks:
-            _average([b for b in model.student.buffers() if b.is_floating_point()])
+            average_in_place([b for b in model.student.buffers() if b.is_floating_point()])
         self.method.after_step(model, step)
         return numbers, []
 
     def _gradients(self, batches: Sequence[list[Input]]) -> tuple[dict[str, float], list[str]]:
         """Compute and clip them, again if memory or float16's range ran out."""
-        before, random = [buffer.clone() for buffer in self._buffers], torch.get_rng_state()
-        while True:
-            self.model.zero_grad()
-            try:
-                values = self._backward(batches)
-            except torch.OutOfMemoryError:
-                values = {}
-            if values:
-                values["gradient_norm"] = self._clip()
-                numbers = dict(zip(values, all_mean(torch.stack(list(values.values()))).tolist()))
-                failed = [name for name, number in numbers.items() if not math.isfinite(number)]
-                if not failed:
-                    return numbers, []
+        buffers, random = [buffer.clone() for buffer in self._buffers], torch.get_rng_state()
+
+        def undo() -> None:
             torch.set_rng_state(random)
-            for buffer, old in zip(self._buffers, before):
+            for buffer, old in zip(self._buffers, buffers):
                 buffer.copy_(old)
-            if not values:
+
+        while True:
+            try:
+                numbers = self._attempt(batches)
+            except torch.OutOfMemoryError:
                 self._split_further(len(batches[0]))
-            elif failed == ["gradient_norm"] and self.loss_scale > 1:
-                self.loss_scale /= 2
-            else:
+                undo()
+                continue
+            failed = [name for name, number in numbers.items() if not math.isfinite(number)]
+            if failed:
+                undo()
+            overflowed = failed == ["gradient_norm"] and self.loss_scale > 1
+            if not overflowed:
                 return numbers, failed
+            self.loss_scale /= 2
+
+    def _attempt(self, batches: Sequence[list[Input]]) -> dict[str, float]:
+        """The losses and the gradient's norm, averaged over the processes."""
+        self.model.zero_grad()
+        values = self._backward(batches)
+        values["gradient_norm"] = self._clip()
+        return dict(zip(values, all_mean(torch.stack(list(values.values()))).tolist()))
 
     def _split_further(self, images: int) -> None:
         """More `parts`, unless that would change the losses or leave other processes waiting."""
@@ -187,10 +193,3 @@ class Updater:
             elif clip.ENABLED and index == 0:
                 torch.nn.utils.clip_grads_with_norm_(parameters, clip.CLIP_VALUE, norms[0], True)
         return torch.stack(norms).norm()
-
-
-def _average(tensors: list[Tensor]) -> None:
-    """Average over processes, in place and in one exchange."""
-    mean = all_mean(torch.cat([tensor.flatten() for tensor in tensors]))
-    for tensor, part in zip(tensors, mean.split([tensor.numel() for tensor in tensors])):
-        tensor.copy_(part.view_as(tensor))

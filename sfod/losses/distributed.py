@@ -34,3 +34,10 @@ def all_cat(x: Tensor) -> Tensor:
 def push(queue: Tensor, rows: Tensor) -> None:
     """Put every process's `rows` at the front of `queue` in place, dropping the oldest."""
     queue.copy_(torch.cat([all_cat(rows).to(queue.dtype), queue])[: len(queue)])
+
+
+def average_in_place(tensors: list[Tensor]) -> None:
+    """Replace each tensor by its mean over all processes, in one exchange."""
+    mean = all_mean(torch.cat([tensor.flatten() for tensor in tensors]))
+    for tensor, part in zip(tensors, mean.split([tensor.numel() for tensor in tensors])):
+        tensor.copy_(part.view_as(tensor))

@@ -150,13 +150,19 @@ def test_a_dump_runs_no_code(model, adapt, tmp_path, capsys):
     [
         ("--config-file", "SFOD: {MODEL: CODE}"),
         ("--method", "TASKS: {detection: {SFOD: {MODEL: CODE}}}"),
-        ("--method", "SFOD: '{MODEL: CODE}'"),
+        ("--method", "TASKS: {detection: {SFOD: '{MODEL: CODE}'}}"),
     ],
 )
 def test_a_yaml_file_cannot_name_a_py_config(adapt, tmp_path, capsys, option, text):
     code = write(tmp_path / "model.py", f"import os; os.mkdir({str(tmp_path / 'ran')!r})")
     adapt(option, write(tmp_path / "file.yaml", text.replace("CODE", str(code))), status=1)
     assert "would run the code" in capsys.readouterr().err and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("text", ["SFOD: '{EMA: 0}'", "TASKS: [detection]"])
+def test_a_recipes_sections_must_be_mappings(adapt, tmp_path, capsys, text):
+    adapt("--method", write(tmp_path / "recipe.yaml", text), status=1)
+    assert "must hold a mapping" in capsys.readouterr().err
 
 
 def test_a_dump_may_name_an_imported_class(tmp_path):

@@ -19,7 +19,13 @@ from support import TINY, changed, results_of, run, weights_of
 from torchvision.transforms.functional import to_tensor
 
 import sfod
+from sfod.api.inputs import open_model
+from sfod.checkpoint.weights import load_model
+from sfod.methods.default.dehazing import can_learn_dehazing, learn_dehazing
+from sfod.methods.default.statistics import copy_state
 from sfod.methods.teachers import huggingface
+from sfod.modeling.adapters.parts import stage_modules
+from sfod.modeling.build import adapter_for
 
 BRIEF = ["SOLVER.IMS_PER_BATCH", 2, "SFOD.SURVEY_IMAGES", 2, "SFOD.METHOD.consensus.sample", 2]
 BRIEF += ["SFOD.METHOD.consensus.gains", [], "SFOD.LABELER.threshold.score", 0.06]
@@ -88,6 +94,23 @@ def test_it_predicts_as_its_library_adapts_on_a_gpu_resumes_and_loads_there(
     after, wanted = by_its_library(kind, result, Image.open(image))
     assert any(after[key].dim() > 1 for key in changed(before, after))
     assert_predicts([*options[:-1], result], wanted, image, tmp_path / "after")
+
+
+@pytest.mark.parametrize("kind", ["detr", "rt_detr", "fasterrcnn"])
+def test_its_first_stages_can_learn_to_undo_haze(gpu, kind, tmp_path):
+    options = model_options(kind, tmp_path)
+    with gpu():
+        cfg, weights, _ = open_model(None, "default", [], *options[3:] or [None], options[1])
+        model, adapter = load_model(cfg, weights), adapter_for(cfg)
+        images = (torch.rand(2, 3, 64, 64) * 64 + 180).to(cfg.MODEL.DEVICE)
+        seen, first = [], stage_modules(model, "stem")[0]
+        with first.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            adapter(model, list(images)).detections()
+        assert torch.allclose(adapter.normalize(model, images), seen[0], atol=1e-5)
+        before = copy_state(model)
+        assert can_learn_dehazing(model)
+        learn_dehazing(model, adapter, images)
+        assert changed(before, copy_state(model))
 
 
 @pytest.mark.parametrize(

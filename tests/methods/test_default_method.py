@@ -20,6 +20,7 @@ from sfod.engine.alarms import Alarms
 from sfod.methods import Consensus
 from sfod.methods.default import teacher
 from sfod.methods.default.agreement import FlipConsistency, consensus_ap, flip_consistency
+from sfod.methods.default.dehazing import learn_dehazing
 from sfod.methods.default.draws import draw_images
 from sfod.methods.default.statistics import (
     Consistencies,
@@ -346,6 +347,41 @@ def test_the_teachers_see_dehazed_images_and_the_student_does_not(adapt, detr, f
     ]
     assert min(seen["own"] + seen["outside"]) > max(hazy) >= max(seen["student"])
     assert seen["own"] and torch.load(folder / "resume.pth")["failed_steps"] == 0
+
+
+def test_the_first_stages_learn_to_undo_haze_and_keep_clear_weather(sound, clear):
+    cfg = training_config(TINY, ["MODEL.DEVICE", "cpu"])
+    source, model = (load_model(cfg, read_weights(str(sound))) for _ in range(2))
+    loader = Loader(cfg, sorted(map(str, clear.rglob("*.png"))))
+    hazy = [0.4 * loader.load(index)["image"] + 0.6 * 200 for index in range(len(loader))]
+    learn_dehazing(model, RCNNPass, hazy[2:] * 2)
+
+    @torch.no_grad()
+    def error(network, images):
+        wanted = RCNNPass(source, [dehaze(x) for x in hazy[:2]]).maps["res3"]
+        return (RCNNPass(network, images).maps["res3"] - wanted).square().mean()
+
+    before = error(source, hazy[:2])
+    assert error(model, hazy[:2]) < before / 2
+    assert error(model, [dehaze(x) for x in hazy[:2]]) < before / 2
+    assert not any("running" in key for key in changed(source.state_dict(), model.state_dict()))
+
+
+@pytest.mark.parametrize(
+    "settings, start",
+    [
+        ([], "first stages that have learnt to undo haze"),
+        (["SFOD.FROZEN", ["stem"]], "norms that make up for haze"),
+        (["MODEL.BACKBONE.FREEZE_AT", 1], "norms that make up for haze"),
+    ],
+)
+def test_undoing_haze_leaves_frozen_stages_alone(adapt, folded, monkeypatch, settings, start):
+    monkeypatch.setattr(teacher, "prefers_dehazing", lambda *_: True)
+    monkeypatch.setattr(teacher, "choose_statistics", lambda *_: "")
+    brief = ["MODEL.RESNETS.NORM", "FrozenBN", "SFOD.GUARD", False, "SOLVER.BASE_LR", 0]
+    folder = adapt(*brief, *settings, "SOLVER.MAX_ITER", 1, weights=folded)
+    moved = "backbone.stem.conv1.weight" in changed(weights_of(folder), weights_of(folded))
+    assert start in selection(folder) and moved == (not settings)
 
 
 def test_a_folded_detector_makes_up_for_lost_contrast(adapt, folded, clear, tmp_path):

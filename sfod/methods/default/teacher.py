@@ -25,7 +25,6 @@ from sfod.methods.default.statistics import (
     State,
     choose_statistics,
     copy_state,
-    imitate,
     prefers_dehazing,
 )
 from sfod.methods.default.validation_sample import ValidationSample, draw_validation_sample
@@ -33,7 +32,6 @@ from sfod.methods.teachers import OutsideTeachers, OwnViews
 from sfod.methods.teachers.own_teachers import DetectView
 from sfod.modeling import Learner
 from sfod.modeling.fusion import detect, pack, unpack
-from sfod.modeling.norms.batch_norm import frozen_layers
 from sfod.progress import track
 
 logger = logging.getLogger(__name__)
@@ -212,10 +210,6 @@ class ConsensusTeacher(nn.Module):
         images = [record["image"] for record in chain(*batches)]
         if self.views and self.views.dehaze and any(comm.all_gather(look_hazy(images))):
             self._try_dehazing(consistency, source)
-        if self.dehazes and shares and not self.statistics and frozen_layers(self.network):
-            imitate(self.network, dehaze, passes, model.rois)  # the student's first step towards it
-            self.statistics, self.adapted = "norms that make up for haze", copy_state(self.network)
-            self.network.load_state_dict(source)
         chosen = _DEHAZED if self.dehazes else self.statistics
         return lambda scale, mirror: list(on_sample(chosen, scale, mirror))
 

@@ -132,6 +132,11 @@ class HuggingFaceDetector(LibraryDetector):
         )
         return inputs.to(images[0].device), size.to(images[0].device)
 
+    def normalize(self, images: Tensor) -> Tensor:
+        options = {"do_resize": False, "do_pad": False, "input_data_format": "channels_first"}
+        inputs = self.processor(images=list(images), return_tensors="pt", **options)
+        return inputs["pixel_values"].to(images.device)
+
     def detect(self, images: Sequence[Tensor], resize: bool) -> list[Instances]:
         found: dict[int, Any] = {}
         for group in _by_size(images):

@@ -69,6 +69,11 @@ class Pass:
         """D, the width of the rows' features."""
         raise NotImplementedError
 
+    @staticmethod
+    def normalize(model: Any, pixels: Tensor) -> Tensor:
+        """Images [B, C, H, W] from 0 to 255 as the backbone takes them."""
+        return (pixels - model.pixel_mean) / model.pixel_std
+
     def _origin_and_scale(self, boxes: Tensor, index: int) -> Tensor:
         return (self._on_host if boxes.is_cpu else self._on_device)[index]
 
@@ -85,7 +90,7 @@ class Pass:
     @cached_property
     def padded(self) -> ImageList:
         """The normalised batch."""
-        images = [(image - self.model.pixel_mean) / self.model.pixel_std for image in self.images]
+        images = [self.normalize(self.model, image[None])[0] for image in self.images]
         # detectron2's own padding would cut the gradient of generated images.
         unit = max(self.model.backbone.size_divisibility, 1)
         square = getattr(self.model.backbone, "padding_constraints", {}).get("square_size", 0)

@@ -39,6 +39,10 @@ class LibraryDetector(nn.Module):
         self.network = network.requires_grad_(True)
         self.register_buffer("pixel_mean", 255 * torch.tensor(mean).view(-1, 1, 1), False)
 
+    def normalize(self, images: Tensor) -> Tensor:
+        """Images [B, 3, H, W] from 0 to 255 as the backbone takes them, at their present size."""
+        raise NotImplementedError
+
     def detect(self, images: Sequence[Tensor], resize: bool) -> list[Instances]:
         """The detections on images [3, H, W] from 0 to 255, best first and in their pixels.
 
@@ -92,6 +96,10 @@ class LibraryPass(DetectorPass):
     """The adapter of a `LibraryDetector`. The libraries' losses cannot ignore a region."""
 
     has_features = False
+
+    @staticmethod
+    def normalize(model: Any, pixels: Tensor) -> Tensor:
+        return model.normalize(pixels)
 
     def detections(self) -> list[Instances]:
         return self.model.detect(self.images, resize=False)

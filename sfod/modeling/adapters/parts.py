@@ -47,9 +47,12 @@ def stages(model: Any) -> dict[str, nn.Module]:
     return {name: module for name, module in found.items() if module is not None}
 
 
+def stage_modules(model: Any, name: str) -> list[nn.Module]:
+    """One of `stages`, in order. timm's stem is several modules, ending in the pooling."""
+    last, children = stages(model)[name], list(trunk(model).children())
+    return children[: children.index(last) + 1] if name == "stem" else [last]
+
+
 def stage_parameters(model: Any, name: str) -> list[nn.Parameter]:
-    """The parameters of one of `stages`. timm's stem is several modules, ending in the pooling."""
-    modules, children = [stages(model)[name]], list(trunk(model).children())
-    if name == "stem":
-        modules = children[: children.index(modules[0]) + 1]
-    return [parameter for module in modules for parameter in module.parameters()]
+    """The parameters of one of `stages`."""
+    return [parameter for module in stage_modules(model, name) for parameter in module.parameters()]

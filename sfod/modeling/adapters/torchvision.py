@@ -134,6 +134,9 @@ class TorchvisionDetector(LibraryDetector):
         self.network.transform.resizes = resize
         return self.network([image / 255 for image in images], targets)
 
+    def normalize(self, images: Tensor) -> Tensor:
+        return self.network.transform.normalize(images / 255)
+
     def detect(self, images: Sequence[Tensor], resize: bool) -> list[Instances]:
         results = self._run(images, resize)
         return [as_instances(*pair, self.max_detections) for pair in zip(images, results)]

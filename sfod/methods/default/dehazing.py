@@ -1,0 +1,73 @@
+"""Teaching a backbone's first stages to undo haze, by feature distillation.
+
+Every position of a feature map is a target, so this takes far fewer images than learning from
+boxes does. With f the stages as they were, and g as they become:
+
+    loss = mean((g(image) - f(dehazed image))²) / variance(f(dehazed image))
+"""
+
+import copy
+import random
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sfod.data.haze import dehaze
+from sfod.losses.distributed import average_in_place
+from sfod.modeling.adapters import Pass
+from sfod.modeling.adapters.parts import stage_modules, stages
+from sfod.modeling.layers import layers_of
+from sfod.progress import track
+
+_STAGES = ("stem", "res2", "res3")
+_CROPS_PER_IMAGE = 10
+_BATCH_SIZE = 4
+_CROP_SIDE = 192
+_LEARNING_RATE = 3e-4
+_WARMUP_STEPS = 10
+
+
+def _first_stages(model: Any) -> nn.Sequential:
+    return nn.Sequential(*(module for name in _STAGES for module in stage_modules(model, name)))
+
+
+def can_learn_dehazing(model: Any) -> bool:
+    """Whether the backbone has those stages, without added layers, and all of them may train."""
+    if layers_of(model) or not all(name in stages(model) for name in _STAGES):
+        return False
+    return all(parameter.requires_grad for parameter in _first_stages(model).parameters())
+
+
+def _crop(pair: Tensor, side: int, draw: random.Random) -> Tensor:
+    top, left = (draw.randint(0, length - side) for length in pair.shape[2:])
+    return pair[..., top : top + side, left : left + side]
+
+
+@torch.enable_grad()
+def learn_dehazing(model: Any, adapter: type[Pass], images: Iterable[Tensor]) -> None:
+    """Train the first stages of `model`, which is in evaluation mode, on crops of hazy `images`.
+
+    One input of each batch is itself dehazed, so that the model goes on working in clear weather.
+    Each process trains on its own images, and their weights are averaged at the end.
+    """
+    pairs = [torch.stack([image, dehaze(image)]) for image in images]
+    side = min(_CROP_SIDE, *(length for pair in pairs for length in pair.shape[2:]))
+    student = _first_stages(model)
+    teacher = copy.deepcopy(student).requires_grad_(False)
+    optimizer = torch.optim.Adam(student.parameters(), _LEARNING_RATE)
+    steps, draw = _CROPS_PER_IMAGE * len(pairs) // _BATCH_SIZE, random.Random(0)
+    for step in track(range(steps), "Learning to undo haze"):
+        rate = min((step + 1) / _WARMUP_STEPS, 1 - step / steps)
+        optimizer.param_groups[0]["lr"] = rate * _LEARNING_RATE
+        crops = [_crop(pair, side, draw) for pair in draw.choices(pairs, k=_BATCH_SIZE)]
+        hazy, clear = (adapter.normalize(model, x) for x in torch.stack(crops, dim=1))
+        inputs = torch.cat([clear[:1], hazy[1:]])
+        wanted = teacher(clear.contiguous(memory_format=torch.channels_last))
+        features = student(inputs.contiguous(memory_format=torch.channels_last))
+        (F.mse_loss(features, wanted) / (wanted.var() + 1e-12)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    average_in_place([parameter.data for parameter in student.parameters()])
