@@ -22,6 +22,7 @@ import sfod
 from sfod.api.inputs import open_model
 from sfod.engine.run import fit
 from sfod.methods import open_domains
+from sfod.methods.default import teacher
 
 
 @sfod.LABELERS.register()
@@ -78,6 +79,8 @@ class Fixed(sfod.Teacher):
 
 labels = ["DATASETS.TRAIN", "cityscapes_train", "SFOD.LABELLED_TARGET", True]
 check("teacher", "default", "detection", "SFOD.TEACHERS.fixed", {}, *labels)
+with mock.patch.multiple(teacher, look_hazy=lambda _: True, prefers_dehazing=lambda *_: True):
+    check("haze", "default", "detection")
 
 
 class Trainer(DefaultTrainer):

@@ -90,8 +90,10 @@ class Side:
 
     def image_logits(self, scale: float) -> list[list[Tensor]]:
         """For each level and image, [1, 1, h, w] without padding. `scale` scales the gradient."""
-        losses = self.step.learner.objective.losses.values()
-        if sum(isinstance(loss, ImageAlignment | AlignmentConsistency) for loss in losses) > 1:
+        learner = self.step.learner
+        losses = learner.objective.losses.values()
+        readers = sum(isinstance(loss, ImageAlignment | AlignmentConsistency) for loss in losses)
+        if readers > 1 and learner.fast_kernels:
             return [[logits(scale).float() for logits in level] for level in self._shared_passes]
         return [
             [discriminator(scale_gradient(x, scale)).float() for x in crops]

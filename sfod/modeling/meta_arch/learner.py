@@ -111,7 +111,8 @@ class Learner(nn.Module):
         self._build_discriminators(
             enabled(sfod.IMAGE_DISCRIMINATOR), enabled(sfod.INSTANCE_DISCRIMINATOR)
         )
-        if sfod.FAST_KERNELS:
+        self.fast_kernels = sfod.FAST_KERNELS
+        if self.fast_kernels:
             accelerate(self.image_discriminators)
 
         self.ema, self.ema_period = sfod.EMA, sfod.EMA_PERIOD
