@@ -368,20 +368,20 @@ def test_the_first_stages_learn_to_undo_haze_and_keep_clear_weather(sound, clear
 
 
 @pytest.mark.parametrize(
-    "settings, start",
+    "settings, moved",
     [
-        ([], "first stages that have learnt to undo haze"),
-        (["SFOD.FROZEN", ["stem"]], "norms that make up for haze"),
-        (["MODEL.BACKBONE.FREEZE_AT", 1], "norms that make up for haze"),
+        ([], {"stem", "res2", "res3"}),
+        (["MODEL.BACKBONE.FREEZE_AT", 2], {"res3"}),
+        (["SFOD.FROZEN", ["stem", "res2", "res3"]], set()),
     ],
 )
-def test_undoing_haze_leaves_frozen_stages_alone(adapt, folded, monkeypatch, settings, start):
+def test_undoing_haze_leaves_frozen_stages_alone(adapt, folded, monkeypatch, settings, moved):
     monkeypatch.setattr(teacher, "prefers_dehazing", lambda *_: True)
     monkeypatch.setattr(teacher, "choose_statistics", lambda *_: "")
     brief = ["MODEL.RESNETS.NORM", "FrozenBN", "SFOD.GUARD", False, "SOLVER.BASE_LR", 0]
     folder = adapt(*brief, *settings, "SOLVER.MAX_ITER", 1, weights=folded)
-    moved = "backbone.stem.conv1.weight" in changed(weights_of(folder), weights_of(folded))
-    assert start in selection(folder) and moved == (not settings)
+    assert {key.split(".")[1] for key in changed(weights_of(folder), weights_of(folded))} == moved
+    assert ("learnt to undo haze" in selection(folder)) == bool(moved)
 
 
 def test_a_folded_detector_makes_up_for_lost_contrast(adapt, folded, clear, tmp_path):
@@ -393,22 +393,22 @@ def test_a_folded_detector_makes_up_for_lost_contrast(adapt, folded, clear, tmp_
 
 
 @torch.no_grad()
-def test_a_folded_detector_can_answer_haze_as_it_answers_dehazed_images(folded):
+def test_a_folded_detector_can_answer_pale_images_as_it_answers_restored_ones(folded):
     cfg = training_config(TINY, ["MODEL.RESNETS.NORM", "FrozenBN", "MODEL.DEVICE", "cpu"])
     model = load_model(cfg, read_weights(str(folded)))
-    hazy = torch.rand(3, 64, 64, generator=torch.Generator().manual_seed(0)) * 64 + 180
+    pale = torch.rand(3, 64, 64, generator=torch.Generator().manual_seed(0)) * 64 + 180
 
     def moments(image):
         first, pixels = model.backbone.stem.conv1, RCNNPass(model, [image]).padded.tensor
         maps = first.norm(torch.conv2d(pixels, first.weight, None, first.stride, first.padding))
         return torch.stack(torch.std_mean(maps, (0, 2, 3)))
 
-    wanted = moments(dehaze(hazy))
-    assert (moments(hazy) - wanted).abs().max() > 0.1
+    wanted = moments(2 * (pale - pale.mean((1, 2), keepdim=True)) + model.pixel_mean)
+    assert (moments(pale) - wanted).abs().max() > 0.1
     steady = Consistencies(FlipConsistency(1, 1), FlipConsistency(1, 1))
-    candidates = _restorations(model, lambda name: steady, lambda: [RCNNPass(model, [hazy])], 1, [])
-    assert [name for name, _, _ in candidates] == ["norms that make up for haze"]
-    assert (moments(hazy) - wanted).abs().max() < 0.01
+    found = _restorations(model, lambda name: steady, lambda: [RCNNPass(model, [pale])], 1, [2])
+    assert [name for name, _, _ in found] == ["norms that make up for 2 times less contrast"]
+    assert (moments(pale) - wanted).abs().max() < 0.01
 
 
 @pytest.mark.parametrize(

@@ -8,18 +8,15 @@ from typing import Any
 from detectron2.structures import Instances
 from torch import Tensor
 
-from sfod.data.haze import dehaze
 from sfod.data.loader import Draw, Input, Loader, PseudoLabeledLoader
 from sfod.errors import SfodError
 from sfod.methods.base import Method, evaluating
 from sfod.methods.default.dehazing import can_learn_dehazing, learn_dehazing
 from sfod.methods.default.draws import draw_images
-from sfod.methods.default.statistics import imitate
 from sfod.methods.default.teacher import GAINS, SAMPLE_SIZE, SCALES, SHARES, ConsensusTeacher
 from sfod.methods.teachers import OWN_TEACHERS, EmaTeacher, OutsideTeachers
 from sfod.modeling import Learner
 from sfod.modeling.fusion import pack, unpack
-from sfod.modeling.norms.batch_norm import frozen_layers
 from sfod.progress import console, show
 from sfod.registry import METHODS, TEACHERS, enabled
 
@@ -119,17 +116,13 @@ class Consensus(Method):
         super().prepare(model, source_statistics)
 
     def adapt_statistics(self, model: Learner) -> None:
-        teacher, student = self.teacher, model.student
-        passes = partial(self.calibration_passes, model, "Reading hazy images")
+        if not (self.teacher.dehazes and self.trains and can_learn_dehazing(model.student)):
+            model.student.load_state_dict(self.teacher.adapted)
+            return
         with evaluating(model):
-            if teacher.dehazes and self.trains and can_learn_dehazing(student):
-                learn_dehazing(student, model.adapter, (x for run in passes() for x in run.images))
-                teacher.statistics = "first stages that have learnt to undo haze"
-            elif teacher.dehazes and not teacher.statistics and frozen_layers(student):
-                imitate(student, dehaze, passes, model.rois)
-                teacher.statistics = "norms that make up for haze"
-            else:
-                student.load_state_dict(teacher.adapted)
+            passes = self.calibration_passes(model, "Reading hazy images")
+            learn_dehazing(model.student, model.adapter, (x for run in passes for x in run.images))
+        self.teacher.statistics = "first stages that have learnt to undo haze"
 
     @property
     def images_needed(self) -> int:

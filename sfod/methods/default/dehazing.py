@@ -35,10 +35,10 @@ def _first_stages(model: Any) -> nn.Sequential:
 
 
 def can_learn_dehazing(model: Any) -> bool:
-    """Whether the backbone has those stages, without added layers, and all of them may train."""
+    """Whether the backbone has those stages, without added layers, and any of them may train."""
     if layers_of(model) or not all(name in stages(model) for name in _STAGES):
         return False
-    return all(parameter.requires_grad for parameter in _first_stages(model).parameters())
+    return any(parameter.requires_grad for parameter in _first_stages(model).parameters())
 
 
 def _crop(pair: Tensor, side: int, draw: random.Random) -> Tensor:
@@ -57,7 +57,8 @@ def learn_dehazing(model: Any, adapter: type[Pass], images: Iterable[Tensor]) ->
     side = min(_CROP_SIDE, *(length for pair in pairs for length in pair.shape[2:]))
     student = _first_stages(model)
     teacher = copy.deepcopy(student).requires_grad_(False)
-    optimizer = torch.optim.Adam(student.parameters(), _LEARNING_RATE)
+    trained = [parameter for parameter in student.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.Adam(trained, _LEARNING_RATE)
     steps, draw = _CROPS_PER_IMAGE * len(pairs) // _BATCH_SIZE, random.Random(0)
     for step in track(range(steps), "Learning to undo haze"):
         rate = min((step + 1) / _WARMUP_STEPS, 1 - step / steps)
@@ -70,4 +71,4 @@ def learn_dehazing(model: Any, adapter: type[Pass], images: Iterable[Tensor]) ->
         (F.mse_loss(features, wanted) / (wanted.var() + 1e-12)).backward()
         optimizer.step()
         optimizer.zero_grad()
-    average_in_place([parameter.data for parameter in student.parameters()])
+    average_in_place([parameter.data for parameter in trained])

@@ -7,10 +7,8 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
-from detectron2.utils import comm
 from torch import Tensor
 
-from sfod.data.haze import dehaze, look_hazy
 from sfod.losses.distributed import all_mean
 from sfod.methods.default.agreement import FlipConsistency
 from sfod.modeling.adapters import Passes
@@ -139,7 +137,7 @@ def _blends(
 
 
 @torch.no_grad()
-def imitate(model: Any, restore: Callable[[Tensor], Tensor], passes: Passes, rois: int) -> None:
+def _imitate(model: Any, restore: Callable[[Tensor], Tensor], passes: Passes, rois: int) -> None:
     """Rescale a model's FrozenBN layers so that its activation statistics on the target's images
     become those that it now has on the restored ones."""
     runs = [(type(run), run.images) for run in islice(passes(), _RESTORED_BATCHES)]
@@ -153,7 +151,8 @@ def _restorations(
 ) -> Iterator[Candidate]:
     """Candidates for a model with FrozenBN, whose statistics may be ImageNet's or folded away.
 
-    Each is made to `imitate` itself on restored target images, which stand in for the source.
+    Each is made to imitate itself on target images with more contrast, which stand in for the
+    source's.
     """
     source, baseline = copy_state(model), measure("")
     images = [x.float() for run in islice(passes(), _RESTORED_BATCHES) for x in run.images]
@@ -162,17 +161,10 @@ def _restorations(
     def stretch(gain: float, image: Tensor) -> Tensor:
         return gain * (image - image.mean(dim=(1, 2), keepdim=True)) + mean_pixel(model)
 
-    remedies: dict[str, Callable[[Tensor], Tensor]] = {
-        f"{gain:g} times less contrast": partial(stretch, gain)
-        for gain in gains
-        if gain * contrast <= _MAX_CONTRAST
-    }
-    if any(comm.all_gather(look_hazy(images))):
-        remedies["haze"] = dehaze
-    for fault, restore in remedies.items():
+    for gain in (gain for gain in gains if gain * contrast <= _MAX_CONTRAST):
         model.load_state_dict(source)
-        imitate(model, restore, passes, rois)
-        name = f"norms that make up for {fault}"
+        _imitate(model, partial(stretch, gain), passes, rois)
+        name = f"norms that make up for {gain:g} times less contrast"
         if is_credible(found := measure(name), baseline):
             yield name, found.overall, copy_state(model)
 
