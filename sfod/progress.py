@@ -1,5 +1,6 @@
 """The terminal: one console, tables, and progress bars that leave no trace."""
 
+import logging
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence, Sized
@@ -13,6 +14,8 @@ from rich.table import Table
 from rich.text import Text
 
 from sfod.errors import printable
+
+logger = logging.getLogger(__name__)
 
 
 class _Console(Console):
@@ -28,6 +31,7 @@ console = _Console(
     quiet=os.environ.get("RANK", "0") != "0",
 )
 
+_WORTH_LOGGING = 10  # seconds
 _LINE_PERIOD = 60  # seconds between lines where a bar cannot be drawn
 _bars = Progress(
     *Progress.get_default_columns(), MofNCompleteColumn(), console=console, transient=True
@@ -35,7 +39,10 @@ _bars = Progress(
 
 
 def track[T](items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
-    """`items`, with a bar that shows the time left. Into a file or pipe, a line a minute."""
+    """`items`, with a bar that shows the time left. Into a file or pipe, a line a minute.
+
+    The log gets the duration of a long loop.
+    """
     total = len(items) if total is None and isinstance(items, Sized) else total
     task = _bars.add_task(description, total=total)
     if console.is_terminal:
@@ -49,6 +56,8 @@ def track[T](items: Iterable[T], description: str, total: int | None = None) -> 
                 shown = time.monotonic()
                 left = timedelta(seconds=round((shown - start) / done * (total - done)))
                 console.print(f"{description}: {done}/{total}, {left} left")
+        if (seconds := time.monotonic() - start) > _WORTH_LOGGING:
+            logger.info("%s took %.0f s.", description, seconds)
     finally:
         _bars.remove_task(task)
         if console.is_terminal and not _bars.tasks:

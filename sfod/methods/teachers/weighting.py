@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from detectron2.structures import Instances
+from detectron2.structures import Instances, pairwise_iou
 from torch import Tensor
 
 from sfod.data.views import CONFIDENT_SCORE
 from sfod.methods.default.agreement import consensus_ap
+from sfod.modeling.adapters.detector import MATCH_IOU
 from sfod.modeling.fusion import fuse, matches
 
 _SCALE = 1.5
@@ -113,6 +114,22 @@ def fit_weights(
     return weights
 
 
+def discount_disputed(theirs: Instances, own: Instances) -> Instances:
+    """A teacher's detections, with lower scores where the detector sees another class.
+
+    Data sets draw the line between two classes differently, as between car and truck, and the
+    user's detector knows the user's line. With its best scores on a box for the teacher's class
+    and for any other:
+
+        score ← score · (1 - max(other - same, 0))
+    """
+    near = pairwise_iou(theirs.pred_boxes, own.pred_boxes) >= MATCH_IOU
+    agree = theirs.pred_classes[:, None] == own.pred_classes
+    same, other = (F.pad(near * x * own.scores, (0, 1)).amax(dim=1) for x in (agree, ~agree))
+    scores = theirs.scores * (1 - (other - same).clamp(min=0))
+    return Instances(theirs.image_size, **theirs.get_fields() | {"scores": scores})
+
+
 def fuse_weighted(own: Instances, theirs: Sequence[Instances], weights: Tensor) -> Instances:
     """The detector's detections, fused with T teachers' by their `weights` [T, K].
 
@@ -120,4 +137,5 @@ def fuse_weighted(own: Instances, theirs: Sequence[Instances], weights: Tensor) 
     counts w / (1 - w) times as much as the detector.
     """
     odds = torch.cat([torch.ones_like(weights[:1]), weights / (1 - weights)])
-    return fuse([own, *theirs], F.normalize(odds, p=1, dim=0).T)
+    opinions = [own, *(discount_disputed(found, own) for found in theirs)]
+    return fuse(opinions, F.normalize(odds, p=1, dim=0).T)
