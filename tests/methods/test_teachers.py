@@ -130,6 +130,14 @@ def test_fusion_weighs_scores_and_boxes_by_class():
     assert both.scores.tolist() == pytest.approx([(0.5 + 1) / 3])
 
 
+def test_a_teacher_counts_less_where_the_detector_sees_another_class():
+    own = detections([*A, 0.9, 0], [*A, 0.1, 1], [*B, 0.3, 0], [*B, 0.6, 1])
+    theirs = detections([*A, 1, 1], [*B, 1, 1], [*C, 1, 1])
+    fused = fuse_weighted(own, [theirs], torch.tensor([[0, 0.5]]))
+    # On A its score becomes 1 - (0.9 - 0.1). On B the detector agrees, and on C it sees nothing.
+    assert fused.scores[fused.pred_classes == 1].tolist() == pytest.approx([0.8, 0.5, 0.15])
+
+
 def test_detections_are_cached_by_pixels_and_teacher(detr, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     teacher = HuggingFaceTeacher("cpu", str(detr), short_side=64)
