@@ -142,7 +142,7 @@ class Method(nn.Module):
                     loss.refresh(passes if isinstance(loss, Term) else rows)
 
     def relabel(self, model: Learner, batches: Sequence[list[Input]]) -> None:
-        """After `before_step`: change the labels that the step's inputs bring, in place."""
+        """After `before_step`: change the step's inputs, such as their labels, in place."""
 
     def after_step(self, model: Learner, step: int) -> None:
         """Move the teacher."""

@@ -322,7 +322,7 @@ def test_dehazing_must_beat_the_source_and_match_the_statistics(dehazed, statist
     assert prefers_dehazing(*found) == wanted
 
 
-def test_the_teachers_see_dehazed_images_and_the_student_does_not(adapt, detr, fog, monkeypatch):
+def test_the_teachers_see_dehazed_images_and_the_student_few(adapt, detr, fog, monkeypatch):
     monkeypatch.setattr(teacher, "prefers_dehazing", lambda *_: True)
     seen = {"own": [], "outside": [], "student": []}
 
@@ -345,7 +345,8 @@ def test_the_teachers_see_dehazed_images_and_the_student_does_not(adapt, detr, f
     hazy = [
         torch.tensor(np.array(Image.open(x))).float().std((0, 1)).mean() for x in fog.rglob("*.png")
     ]
-    assert min(seen["own"] + seen["outside"]) > max(hazy) >= max(seen["student"])
+    assert min(seen["own"] + seen["outside"]) > max(hazy)
+    assert 0 < sum(x > max(hazy) for x in seen["student"]) < len(seen["student"]) / 2
     assert seen["own"] and torch.load(folder / "resume.pth")["failed_steps"] == 0
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from sfod.data.loader import Draw, Input, Loader, PseudoLabeledLoader
 from sfod.errors import SfodError
 from sfod.methods.base import Method, evaluating
-from sfod.methods.default.dehazing import can_learn_dehazing, learn_dehazing
+from sfod.methods.default.dehazing import can_learn_dehazing, dehaze_some, learn_dehazing
 from sfod.methods.default.draws import draw_images
 from sfod.methods.default.teacher import GAINS, SAMPLE_SIZE, SCALES, SHARES, ConsensusTeacher
 from sfod.methods.teachers import OWN_TEACHERS, EmaTeacher, OutsideTeachers
@@ -115,8 +115,11 @@ class Consensus(Method):
             show("How the outside teachers vote", table)
         super().prepare(model, source_statistics)
 
+    def _undoes_haze(self, model: Learner) -> bool:
+        return self.teacher.dehazes and self.trains and can_learn_dehazing(model.student)
+
     def adapt_statistics(self, model: Learner) -> None:
-        if not (self.teacher.dehazes and self.trains and can_learn_dehazing(model.student)):
+        if not self._undoes_haze(model):
             model.student.load_state_dict(self.teacher.adapted)
             return
         with evaluating(model):
@@ -149,6 +152,8 @@ class Consensus(Method):
         return [*source, PseudoLabeledLoader(target, draws)]
 
     def relabel(self, model: Learner, batches: Sequence[list[Input]]) -> None:
+        if self._undoes_haze(model):
+            dehaze_some(batches[-1])
         if self.ema is not None:
             self.ema.join(model, [record for record in batches[-1] if not record["true_labels"]])
 

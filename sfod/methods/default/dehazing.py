@@ -16,6 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sfod.data.haze import dehaze
+from sfod.data.loader import Input
+from sfod.data.views import chance
 from sfod.losses.distributed import average_in_place
 from sfod.modeling.adapters import Pass
 from sfod.modeling.adapters.parts import stage_modules, stages
@@ -72,3 +74,11 @@ def learn_dehazing(model: Any, adapter: type[Pass], images: Iterable[Tensor]) ->
         optimizer.step()
         optimizer.zero_grad()
     average_in_place([parameter.data for parameter in trained])
+
+
+def dehaze_some(batch: Iterable[Input]) -> None:
+    """Dehaze the same fraction of a training step's images, in place. Trained on hazy images
+    alone, the first stages would forget clear weather."""
+    for record in batch:
+        if chance(1 / _BATCH_SIZE):
+            record["image"] = dehaze(record["image"])
