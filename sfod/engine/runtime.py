@@ -61,9 +61,3 @@ def keep_freed_memory() -> None:
         m_trim_threshold, m_mmap_threshold = -1, -3
         for option in (m_trim_threshold, m_mmap_threshold):
             ctypes.CDLL(None).mallopt(option, 2**30)
-
-
-def release_freed_memory() -> None:
-    """Give glibc's unused pages back. Images of ever new sizes leave more and more of them."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)

@@ -20,7 +20,6 @@ from sfod.checkpoint.resume import RESUME_FILE
 from sfod.checkpoint.serialization import read_file, save_file
 from sfod.engine.alarms import Alarms
 from sfod.engine.hooks import HookRunner
-from sfod.engine.runtime import release_freed_memory
 from sfod.engine.updater import Updater
 from sfod.errors import SfodError, some
 from sfod.losses.distributed import all_sum
@@ -32,7 +31,6 @@ from sfod.progress import track
 logger = logging.getLogger(__name__)
 
 _LOG_PERIOD = 10
-_RELEASE_PERIOD = 20  # steps; the one after a release is slower
 _STREAK = 5  # steps in a row that are not finite before the run rolls back
 _ROLLBACKS = 2
 _SAVE_SECONDS = 120  # between saves before the first step
@@ -200,8 +198,6 @@ class Trainer:
                         writer.write()
                 if (period := self.cfg.SFOD.KEEP_PERIOD) and self.step % period == 0 and not last:
                     self.keep(self.step)
-                if self.step % _RELEASE_PERIOD == 0:
-                    release_freed_memory()
                 stop = self._any(self._stop)
                 # Never replace the last good state in the middle of a streak.
                 if not failed and (stop or last or self.step % solver.CHECKPOINT_PERIOD == 0):

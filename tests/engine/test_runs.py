@@ -1,13 +1,10 @@
 """Stopping, resuming, failing and sharing a run."""
 
-import mmap
 import os
-import platform
 import resource
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +13,6 @@ from detectron2.solver import build_lr_scheduler
 from support import ROOT, TINY, changed, results_of, run, tensors_of, trained_of, weights_of, write
 
 import sfod
-from sfod.engine.runtime import keep_freed_memory, release_freed_memory
 from sfod.methods.default.teacher import ConsensusTeacher
 from sfod.solver.schedule import lr_multiplier
 
@@ -305,20 +301,6 @@ def test_every_method_keeps_two_processes_identical(source, tmp_path):
     checked = {line.split()[0] for line in done.stdout.splitlines() if line.endswith("identical")}
     others = {"every_loss", "teacher", "haze", "MeanTeacherRCNN", "DAFasterRCNN"}
     assert checked == {*sfod.config.recipe_names(), *others} - {"foundation"}
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators need no help")
-def test_freed_memory_is_given_back():
-    def resident_pages():
-        return int(Path("/proc/self/statm").read_text().split()[1])
-
-    keep_freed_memory()
-    size = 2**27
-    blocks = [torch.ones(size, dtype=torch.uint8) for _ in range(2)]
-    before = resident_pages()
-    del blocks[0]
-    release_freed_memory()
-    assert (before - resident_pages()) * mmap.PAGESIZE > size / 2
 
 
 def test_online_tent_predicts_before_it_steps_and_resets(source, fog):
