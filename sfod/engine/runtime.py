@@ -14,6 +14,10 @@ from iopath.common.file_io import g_pathmgr
 
 from sfod.errors import SfodError
 
+_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's numbers for these options
+_LARGE_PROCESS_KIB = 4 * 2**20
+
 # iopath's telemetry prints a traceback on the first file access.
 PathManager.set_logging(False)
 g_pathmgr.set_logging(False)
@@ -57,7 +61,18 @@ def _take_own_gpu(device: torch.device) -> None:
 
 def keep_freed_memory() -> None:
     """Have glibc reuse large blocks, instead of asking the kernel for fresh pages every layer."""
-    if platform.libc_ver()[0] == "glibc":
-        m_trim_threshold, m_mmap_threshold = -1, -3
-        for option in (m_trim_threshold, m_mmap_threshold):
+    if _HAS_GLIBC:
+        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(option, 2**30)
+
+
+def limit_kept_memory() -> None:
+    """Once the process is large, take further large blocks from the kernel and give them back.
+
+    Kept blocks seldom fit the next step's image size, so they would pile up.
+    """
+    if _HAS_GLIBC:
+        import resource  # which Windows lacks
+
+        if resource.getrusage(resource.RUSAGE_SELF).ru_maxrss > _LARGE_PROCESS_KIB:
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**24)

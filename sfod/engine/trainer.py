@@ -20,6 +20,7 @@ from sfod.checkpoint.resume import RESUME_FILE
 from sfod.checkpoint.serialization import read_file, save_file
 from sfod.engine.alarms import Alarms
 from sfod.engine.hooks import HookRunner
+from sfod.engine.runtime import limit_kept_memory
 from sfod.engine.updater import Updater
 from sfod.errors import SfodError, some
 from sfod.losses.distributed import all_sum
@@ -198,6 +199,7 @@ class Trainer:
                         writer.write()
                 if (period := self.cfg.SFOD.KEEP_PERIOD) and self.step % period == 0 and not last:
                     self.keep(self.step)
+                limit_kept_memory()
                 stop = self._any(self._stop)
                 # Never replace the last good state in the middle of a streak.
                 if not failed and (stop or last or self.step % solver.CHECKPOINT_PERIOD == 0):
