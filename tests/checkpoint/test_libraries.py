@@ -99,17 +99,18 @@ def test_it_predicts_as_its_library_adapts_on_a_gpu_resumes_and_loads_there(
 @pytest.mark.parametrize("kind", ["detr", "rt_detr", "fasterrcnn"])
 def test_its_first_stages_can_learn_to_undo_haze(gpu, kind, tmp_path):
     options = model_options(kind, tmp_path)
+    cfg, weights, _ = open_model(None, "default", [], *options[3:] or [None], options[1])
+    model, adapter = load_model(cfg, weights), adapter_for(cfg)
+    images, seen = torch.rand(2, 3, 64, 64) * 64 + 180, []
+    with stage_modules(model, "stem")[0].register_forward_pre_hook(lambda _, x: seen.append(x[0])):
+        adapter(model, list(images)).detections()
+    assert torch.allclose(adapter.normalize(model, images), seen[0], atol=1e-5)
     with gpu():
-        cfg, weights, _ = open_model(None, "default", [], *options[3:] or [None], options[1])
-        model, adapter = load_model(cfg, weights), adapter_for(cfg)
-        images = (torch.rand(2, 3, 64, 64) * 64 + 180).to(cfg.MODEL.DEVICE)
-        seen, first = [], stage_modules(model, "stem")[0]
-        with first.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-            adapter(model, list(images)).detections()
-        assert torch.allclose(adapter.normalize(model, images), seen[0], atol=1e-5)
+        cfg.MODEL.DEVICE = "cuda"
+        model = load_model(cfg, weights)
         before = copy_state(model)
         assert can_learn_dehazing(model)
-        learn_dehazing(model, adapter, images)
+        learn_dehazing(model, adapter, images.to("cuda"))
         assert changed(before, copy_state(model))
 
 

@@ -5,6 +5,7 @@ import resource
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from detectron2.solver import build_lr_scheduler
 from support import ROOT, TINY, changed, results_of, run, tensors_of, trained_of, weights_of, write
 
 import sfod
+from sfod.engine import runtime
 from sfod.methods.default.teacher import ConsensusTeacher
 from sfod.solver.schedule import lr_multiplier
 
@@ -301,6 +303,15 @@ def test_every_method_keeps_two_processes_identical(source, tmp_path):
     checked = {line.split()[0] for line in done.stdout.splitlines() if line.endswith("identical")}
     others = {"every_loss", "teacher", "haze", "MeanTeacherRCNN", "DAFasterRCNN"}
     assert checked == {*sfod.config.recipe_names(), *others} - {"foundation"}
+
+
+@pytest.mark.parametrize(("gigabytes", "calls"), [(3, []), (5, [mock.call(-3, 2**24)])])
+def test_only_a_large_process_stops_keeping_freed_memory(gigabytes, calls, monkeypatch):
+    monkeypatch.setattr(runtime, "_HAS_GLIBC", True)
+    monkeypatch.setattr("resource.getrusage", lambda _: mock.Mock(ru_maxrss=gigabytes * 2**20))
+    with mock.patch("ctypes.CDLL") as library:
+        runtime.limit_kept_memory()
+    assert library.return_value.mallopt.call_args_list == calls
 
 
 def test_online_tent_predicts_before_it_steps_and_resets(source, fog):
