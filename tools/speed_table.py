@@ -1,9 +1,10 @@
 #!/usr/bin/env python
-"""Time every job of tools/benchmark.py, and rewrite the speed table in docs/results.md.
+"""Time the jobs of tools/benchmark.py and whole commands, and rewrite docs/results.md's tables.
 
     tools/speed_table.py BENCHMARK [KEY VALUE ...]
 
-BENCHMARK is the folder with `data/` and `models/`. Run nothing else meanwhile.
+BENCHMARK is the folder with `data/` and `models/`. The settings apply to the jobs. Run nothing else
+meanwhile.
 """
 
 import os
@@ -16,6 +17,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 from benchmark import Job, compare
+from command_times import command_table
 from experiments import CLASSES, model_files
 from PIL import Image
 
@@ -74,6 +76,10 @@ def main() -> None:
             cells = [f"{x.speed:.2f} | {x.memory:.1f}" for x in (stock, ours)]
             lines.append(f"| {title} | {' | '.join(cells)} | {ours.speed / stock.speed:.1f}× |")
             print(lines[-1], flush=True)
+        lines.append("")
+        for line in command_table(config, weights, Path(folder)):
+            lines.append(line)
+            print(line, flush=True)
     write_text(PAGE, TABLE.sub("\n".join(lines), read_text(PAGE)))
 
 

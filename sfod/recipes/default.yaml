@@ -37,8 +37,9 @@ TASKS:
         VIEWS: {focus: null}
         LABELER:
           threshold: {score: 0.4, ignore_above: 1.0}
+          calibrated: {}
         LOSSES:
           scored_boxes: null
           pseudo_boxes: {heads: true}
         SCOPE: backbone
-      SOLVER: {BASE_LR: 0.00001}
+      SOLVER: {BASE_LR: 0.00002}

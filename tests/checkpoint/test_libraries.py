@@ -15,12 +15,13 @@ from library_detectors import (
 )
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from support import TINY, changed, results_of, run, weights_of
+from support import TINY, changed, detections, results_of, run, weights_of
 from torchvision.transforms.functional import to_tensor
 
 import sfod
 from sfod.api.inputs import open_model
 from sfod.checkpoint.weights import load_model
+from sfod.engine.run import build_learner
 from sfod.methods.default.dehazing import can_learn_dehazing, learn_dehazing
 from sfod.methods.default.statistics import copy_state
 from sfod.methods.teachers import huggingface
@@ -121,6 +122,21 @@ def test_its_first_stages_can_learn_to_undo_haze(gpu, kind, tmp_path):
 def test_it_exports(kind, format, tmp_path, capsys):
     run("export", *model_options(kind, tmp_path), "--format", format, "--output", tmp_path / "out")
     assert "It matches the PyTorch model" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("kind", "taught"),
+    [("detr", [0.048, 0.167, 0.643, 1]), ("yolos", [0.048, 0.167, 0.643, 1])]
+    + [(kind, [0, 1, 1, 1]) for kind in ("deformable_detr", "fasterrcnn")],
+)
+def test_boxes_are_taught_as_often_as_their_scores_deserve(kind, taught, tmp_path):
+    options = model_options(kind, tmp_path)
+    cfg, weights, _ = open_model(None, "default", [], *options[3:] or [None], options[1])
+    labeler = build_learner(cfg, load_model(cfg, weights)).labeler
+    rows = [[0, 0, 9, 9, score, label] for label, score in enumerate([0.2, 0.5, 0.9, 1])]
+    torch.manual_seed(0)
+    counts = labeler(detections(*rows * 5000)).gt_classes.bincount()
+    assert (counts / 5000).tolist() == pytest.approx(taught, abs=0.02)
 
 
 def test_evaluate_and_suggest(images, tmp_path):

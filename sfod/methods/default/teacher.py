@@ -70,7 +70,7 @@ class ConsensusTeacher(nn.Module):
 
     Attributes:
         statistics: a description of the chosen statistics; empty for the detector's own.
-        adapted: the weights with those statistics, after `calibrate`. A student may start from them.
+        adapted: the weights with those statistics, after `calibrate`.
         dehazes: whether it and the outside teachers see dehazed images.
         scale: of the enlarged view.
         sample: the images on which all that was chosen.

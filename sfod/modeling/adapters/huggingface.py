@@ -27,6 +27,7 @@ from sfod.modeling.fast.precision import run_in_float32
 from sfod.registry import ADAPTERS
 
 _UNLIMITED = 100_000  # pixels
+_WITH_BACKGROUND_CLASS = ("detr", "yolos", "table-transformer")  # the others take a focal loss
 _OUTPUT_LAYERS = ("bbox", "class", "score")  # in the names of those that give boxes and logits
 
 
@@ -196,4 +197,9 @@ def _by_size(images: Sequence[Tensor]) -> list[list[int]]:
     return list(groups.values())
 
 
-ADAPTERS.register("HuggingFaceDetector")(LibraryPass)
+@ADAPTERS.register("HuggingFaceDetector")
+class HuggingFacePass(LibraryPass):
+    @staticmethod
+    def background_weight(model: Any) -> float:
+        config = model.network.config
+        return config.eos_coefficient if config.model_type in _WITH_BACKGROUND_CLASS else 1.0

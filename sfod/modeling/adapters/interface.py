@@ -70,6 +70,11 @@ class Pass:
         raise NotImplementedError
 
     @staticmethod
+    def background_weight(model: Any) -> float:
+        """What the background counts in the model's own cross-entropy, where an object counts 1."""
+        return 1.0
+
+    @staticmethod
     def normalize(model: Any, pixels: Tensor) -> Tensor:
         """Images [B, C, H, W] from 0 to 255 as the backbone takes them."""
         return (pixels - model.pixel_mean) / model.pixel_std

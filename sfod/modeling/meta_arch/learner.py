@@ -107,7 +107,8 @@ class Learner(nn.Module):
             name, arguments = _only(enabled(sfod.LABELER), "threshold")
             if arguments.get("ignore_above", 1) < 1 and not self.adapter.has_features:
                 raise SfodError("This detector's losses cannot ignore a box: unset `ignore_above`.")
-            self.labeler = LABELERS.build(name, arguments)
+            weight = self.adapter.background_weight(self.student)
+            self.labeler = LABELERS.build(name, arguments, background_weight=weight)
         self._build_discriminators(
             enabled(sfod.IMAGE_DISCRIMINATOR), enabled(sfod.INSTANCE_DISCRIMINATOR)
         )
