@@ -36,7 +36,6 @@ TASKS:
       SFOD:
         VIEWS: {focus: null}
         LABELER:
-          threshold: {score: 0.4, ignore_above: 1.0}
           calibrated: {}
         LOSSES:
           scored_boxes: null
