@@ -33,7 +33,7 @@ SOURCE = -1  # stands for the source model among the candidates' steps
 CHECKS = 4  # evenly spread over the run
 MIN_BOXES, MIN_IMAGES = 20, 6  # the evidence needed: confident boxes, and images that hold them
 _COLLAPSED = 0.75  # of the highest score so far
-_STRICT_LEAD = 1  # AP50
+_UNTRAINED_LEAD = 1  # AP50; more than chance would give
 _CLASS_EVIDENCE = 10  # the worth of labels from which a class is judged by itself
 _KEPT_OF_A_CLASS = 0.75  # of the source model's AP50 in it
 _MIN_EXAMINED = 256  # images that are cleared for training, however short the schedule
@@ -99,12 +99,12 @@ class Candidates:
         score: float,
         by_class: Mapping[int, float],
         network: Any,
-        strict: bool = False,
+        lead: float | None = None,
     ) -> bool:
         """Record a candidate, and keep it if it is good enough. Returns whether it collapsed.
 
         Args:
-            strict: it must also beat the source model, by more than chance would.
+            lead: if given, it must also beat the source model by this much.
         """
         highest = max(self.scores.values())
         self.scores[step] = score
@@ -113,8 +113,8 @@ class Candidates:
             for label, ap in self.source_by_class.items()
         )
         required = required_score(self.scores[SOURCE], highest, self.collapses > 0)
-        if strict:
-            required = max(required, self.scores[SOURCE] + _STRICT_LEAD)
+        if lead is not None:
+            required = max(required, self.scores[SOURCE] + lead)
         if keeps_classes and score >= required:
             self.best, self.best_step = copy_state(network), step
         return score < _COLLAPSED * highest
@@ -217,12 +217,18 @@ class Guard:
         )
         return score, by_class
 
-    def _consider(self, step: int) -> bool:
-        exported = self.model.exported
+    def _required_lead(self, step: int) -> float | None:
+        """Over the source model; None where a candidate may score a little lower than it."""
         # An untrained model has learnt nothing that would excuse a lower score, unless it is the
         # default method's teacher, whose statistics have already won by flip consistency.
-        strict = step == 0 and not isinstance(self.method, Consensus)
-        return self.candidates.consider(step, *self._score(exported, step), exported, strict)
+        if step == 0 and not isinstance(self.method, Consensus):
+            return _UNTRAINED_LEAD
+        # Hard labels teach every doubted object as background, which can cost more than it gains.
+        return None if self.model.adapter.has_features else 0
+
+    def _consider(self, step: int) -> bool:
+        exported, lead = self.model.exported, self._required_lead(step)
+        return self.candidates.consider(step, *self._score(exported, step), exported, lead)
 
     def groundwork(self) -> Iterator[None]:
         """Restrict the target's loader to images that are no near-duplicates of held-out ones.
