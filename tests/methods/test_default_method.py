@@ -18,7 +18,7 @@ from sfod.data.loader import Draw, Loader, PseudoLabeledLoader
 from sfod.data.views import Focus
 from sfod.engine.alarms import Alarms
 from sfod.methods import Consensus
-from sfod.methods.default import teacher
+from sfod.methods.default import consensus, teacher
 from sfod.methods.default.agreement import FlipConsistency, consensus_ap, flip_consistency
 from sfod.methods.default.dehazing import learn_dehazing
 from sfod.methods.default.draws import draw_images
@@ -383,6 +383,14 @@ def test_undoing_haze_leaves_frozen_stages_alone(adapt, folded, monkeypatch, set
     folder = adapt(*brief, *settings, "SOLVER.MAX_ITER", 1, weights=folded)
     assert {key.split(".")[1] for key in changed(weights_of(folder), weights_of(folded))} == moved
     assert ("learnt to undo haze" in selection(folder)) == bool(moved)
+
+
+def test_no_held_out_image_teaches_dehazing(adapt, fog, monkeypatch):
+    monkeypatch.setattr(teacher, "prefers_dehazing", lambda *_: True)
+    monkeypatch.setattr(consensus, "learn_dehazing", learn := mock.Mock())
+    state = torch.load(adapt("SOLVER.MAX_ITER", 1, "SFOD.SURVEY_IMAGES", 99) / "resume.pth")
+    held_out, images = state["guard"]["sample"]["held_out"], learn.call_args.args[2]
+    assert held_out and len(images) == len(list(fog.rglob("*.png"))) - len(held_out)
 
 
 def test_a_folded_detector_makes_up_for_lost_contrast(adapt, folded, clear, tmp_path):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from typing import Any
 
 from detectron2.structures import Instances
@@ -14,6 +14,7 @@ from sfod.methods.base import Method, evaluating
 from sfod.methods.default.dehazing import can_learn_dehazing, dehaze_some, learn_dehazing
 from sfod.methods.default.draws import draw_images
 from sfod.methods.default.teacher import GAINS, SAMPLE_SIZE, SCALES, SHARES, ConsensusTeacher
+from sfod.methods.default.validation_sample import reserved_images
 from sfod.methods.teachers import OWN_TEACHERS, EmaTeacher, OutsideTeachers
 from sfod.modeling import Learner
 from sfod.modeling.fusion import pack, unpack
@@ -122,9 +123,13 @@ class Consensus(Method):
         if not self._undoes_haze(model):
             model.student.load_state_dict(self.teacher.adapted)
             return
+        target = self.domains.deployed
+        held_out = {*self.teacher.sample.held_out, *reserved_images(target)}
+        indices = [index for index in target.order if index not in held_out]
+        records = chain(*target.readable(indices[: self.cfg.SFOD.SURVEY_IMAGES], self.pass_size))
+        images = [record["image"].to(model.device) for record in records]
         with evaluating(model):
-            passes = self.calibration_passes(model, "Reading hazy images")
-            learn_dehazing(model.student, model.adapter, (x for run in passes for x in run.images))
+            learn_dehazing(model.student, model.adapter, images)
         self.teacher.statistics = "first stages that have learnt to undo haze"
 
     @property

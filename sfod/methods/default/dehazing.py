@@ -56,7 +56,7 @@ def learn_dehazing(model: Any, adapter: type[Pass], images: Iterable[Tensor]) ->
     Each process trains on its own images, and their weights are averaged at the end.
     """
     pairs = [torch.stack([image, dehaze(image)]) for image in images]
-    side = min(_CROP_SIDE, *(length for pair in pairs for length in pair.shape[2:]))
+    side = min([_CROP_SIDE, *(length for pair in pairs for length in pair.shape[2:])])
     student = _first_stages(model)
     teacher = copy.deepcopy(student).requires_grad_(False)
     trained = [parameter for parameter in student.parameters() if parameter.requires_grad]
