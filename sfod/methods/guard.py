@@ -218,7 +218,8 @@ class Guard:
         return score, by_class
 
     def _required_lead(self, step: int) -> float | None:
-        """Over the source model; None where a candidate may score a little lower than it."""
+        """By how much the candidate after `step` steps must beat the source model, in AP50.
+        None means that `required_score` alone decides."""
         # An untrained model has learnt nothing that would excuse a lower score, unless it is the
         # default method's teacher, whose statistics have already won by flip consistency.
         if step == 0 and not isinstance(self.method, Consensus):

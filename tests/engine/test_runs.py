@@ -314,6 +314,12 @@ def test_only_a_large_process_stops_keeping_freed_memory(gigabytes, calls, monke
     assert library.return_value.mallopt.call_args_list == calls
 
 
+def test_training_checks_its_memory_after_each_step(adapt):
+    with mock.patch("sfod.engine.trainer.limit_kept_memory") as limit:
+        adapt("--method", "tent", "SOLVER.MAX_ITER", 2)
+    assert limit.call_count == 2
+
+
 def test_online_tent_predicts_before_it_steps_and_resets(source, fog):
     online = sfod.Online.from_file(TINY, source, overrides=["SOLVER.BASE_LR", 0.01])
     batch = [

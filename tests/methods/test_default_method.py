@@ -385,6 +385,14 @@ def test_undoing_haze_leaves_frozen_stages_alone(adapt, folded, monkeypatch, set
     assert ("learnt to undo haze" in selection(folder)) == bool(moved)
 
 
+def test_undoing_haze_runs_on_a_gpu_in_bfloat16(gpu, adapt, monkeypatch):
+    monkeypatch.setattr(teacher, "prefers_dehazing", lambda *_: True)
+    with gpu():
+        folder = adapt("SFOD.PRECISION", "bfloat16", "SFOD.GUARD", False)
+    assert "learnt to undo haze" in selection(folder)
+    assert torch.load(folder / "resume.pth")["failed_steps"] == 0
+
+
 def test_no_held_out_image_teaches_dehazing(adapt, fog, monkeypatch):
     monkeypatch.setattr(teacher, "prefers_dehazing", lambda *_: True)
     monkeypatch.setattr(consensus, "learn_dehazing", learn := mock.Mock())

@@ -27,6 +27,7 @@ from sfod.progress import track
 _STAGES = ("stem", "res2", "res3")
 _CROPS_PER_IMAGE = 10
 _BATCH_SIZE = 4
+_DEHAZED_FRACTION = 1 / _BATCH_SIZE  # of the inputs, as in `learn_dehazing`
 _CROP_SIDE = 192
 _LEARNING_RATE = 3e-4
 _WARMUP_STEPS = 10
@@ -77,8 +78,8 @@ def learn_dehazing(model: Any, adapter: type[Pass], images: Iterable[Tensor]) ->
 
 
 def dehaze_some(batch: Iterable[Input]) -> None:
-    """Dehaze the same fraction of a training step's images, in place. Trained on hazy images
+    """Dehaze a random quarter of a training step's images, in place. Trained on hazy images
     alone, the first stages would forget clear weather."""
     for record in batch:
-        if chance(1 / _BATCH_SIZE):
+        if chance(_DEHAZED_FRACTION):
             record["image"] = dehaze(record["image"])
