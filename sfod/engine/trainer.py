@@ -101,11 +101,14 @@ class Trainer:
     def train(self) -> None:
         """Step until `SOLVER.MAX_ITER`, rolling back at half the rate when training diverges."""
         with self._stopping_on_signals(), EventStorage(self.step) as storage:
+            finished = self.step >= self.cfg.SOLVER.MAX_ITER
+            if not finished:
+                self._lay_groundwork()
             if self.guard and self.step == 0:
                 self.guard.start()
-            if self.step >= self.cfg.SOLVER.MAX_ITER:
+                self.save()  # a roll-back needs its scores
+            if finished:
                 return
-            self._lay_groundwork()
             if not all(group for loader in self.method.domains.loaders for group in loader.groups):
                 logger.warning("Not training: every image is a near-duplicate of a held-out one.")
                 return

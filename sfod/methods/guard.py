@@ -175,15 +175,16 @@ class Guard:
             teacher = ConsensusTeacher(self.source, OwnViews())
             teacher.calibrate(self.method, self.model)
         self.sample, self.labels = teacher.sample, teacher.sample_labels
+        if self._lack_of_evidence(self.sample.images):
+            logger.warning("The source model will be kept: %s.", self.reason)
+        elif self.reason:
+            logger.warning("No trained model will be shipped: %s.", self.reason)
 
     def start(self) -> None:
         """Score the source model, and the model as it is before the first step."""
         self.candidates = Candidates()
         if self._lack_of_evidence(self.sample.images):
-            logger.warning("The source model will be kept: %s.", self.reason)
             return
-        if self.reason:
-            logger.warning("No trained model will be shipped: %s.", self.reason)
         score, by_class = self._score(self.source, SOURCE)
         self.candidates = Candidates({SOURCE: score}, by_class)
         if not _same_weights(self.model.exported, self.source):

@@ -1,5 +1,6 @@
 """The default method: its statistics, its labels and its draws."""
 
+import shutil
 from collections import Counter
 from unittest import mock
 
@@ -393,12 +394,32 @@ def test_undoing_haze_runs_on_a_gpu_in_bfloat16(gpu, adapt, monkeypatch):
     assert torch.load(folder / "resume.pth")["failed_steps"] == 0
 
 
-def test_no_held_out_image_teaches_dehazing(adapt, fog, monkeypatch):
+def test_no_held_out_image_or_copy_of_one_teaches_dehazing(adapt, fog, tmp_path, monkeypatch):
     monkeypatch.setattr(teacher, "prefers_dehazing", lambda *_: True)
     monkeypatch.setattr(consensus, "learn_dehazing", learn := mock.Mock())
-    state = torch.load(adapt("SOLVER.MAX_ITER", 1, "SFOD.SURVEY_IMAGES", 99) / "resume.pth")
-    held_out, images = state["guard"]["sample"]["held_out"], learn.call_args.args[2]
-    assert held_out and len(images) == len(list(fog.rglob("*.png"))) - len(held_out)
+    for copy in ("first", "second"):
+        shutil.copytree(fog, tmp_path / "twice" / copy)
+    folder = adapt("SOLVER.MAX_ITER", 64, "SFOD.SURVEY_IMAGES", 99, images=tmp_path / "twice")
+    held_out = torch.load(folder / "resume.pth")["guard"]["sample"]["held_out"]
+    trainable = len(list(fog.rglob("*.png"))) - len(held_out)
+    assert held_out and len(learn.call_args.args[2]) == 2 * trainable
+
+
+def test_a_resumed_run_does_not_learn_to_undo_haze_again(adapt, monkeypatch):
+    monkeypatch.setattr(teacher, "prefers_dehazing", lambda *_: True)
+    monkeypatch.setattr(consensus, "learn_dehazing", learn := mock.Mock())
+    adapt("SOLVER.MAX_ITER", 1)
+    adapt("SOLVER.MAX_ITER", 2, "--resume")
+    assert learn.call_count == 1
+
+
+def test_without_the_statistics_step_the_student_sees_no_dehazed_image(adapt, monkeypatch):
+    monkeypatch.setattr(teacher, "prefers_dehazing", lambda *_: True)
+    monkeypatch.setattr(consensus, "dehaze_some", dehaze_some := mock.Mock())
+    adapt("SFOD.NORM.BLEND", 0, "SFOD.GUARD", False, output="without")
+    assert not dehaze_some.called
+    adapt("SFOD.GUARD", False)
+    assert dehaze_some.called
 
 
 def test_a_folded_detector_makes_up_for_lost_contrast(adapt, folded, clear, tmp_path):

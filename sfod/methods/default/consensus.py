@@ -14,7 +14,6 @@ from sfod.methods.base import Method, evaluating
 from sfod.methods.default.dehazing import can_learn_dehazing, dehaze_some, learn_dehazing
 from sfod.methods.default.draws import draw_images
 from sfod.methods.default.teacher import GAINS, SAMPLE_SIZE, SCALES, SHARES, ConsensusTeacher
-from sfod.methods.default.validation_sample import reserved_images
 from sfod.methods.teachers import OWN_TEACHERS, EmaTeacher, OutsideTeachers
 from sfod.modeling import Learner
 from sfod.modeling.fusion import pack, unpack
@@ -45,6 +44,7 @@ class Consensus(Method):
 
     Attributes:
         labels: the consensus on each image that may train, by its index in the target.
+        undoes_haze: whether the student's first stages learn to, once `groundwork` has begun.
     """
 
     teacher: ConsensusTeacher
@@ -69,6 +69,7 @@ class Consensus(Method):
         self.scales, self.breadth, self.balance = scales, breadth, balance
         self.sample, self.shares, self.gains, self.foundation = sample, shares, gains, foundation
         self.labels: dict[int, Instances] = {}
+        self.undoes_haze = False
 
     def get_extra_state(self) -> dict[str, Any]:
         return {"labels": pack(self.labels)}
@@ -116,20 +117,17 @@ class Consensus(Method):
             show("How the outside teachers vote", table)
         super().prepare(model, source_statistics)
 
-    def _undoes_haze(self, model: Learner) -> bool:
-        return self.teacher.dehazes and self.trains and can_learn_dehazing(model.student)
-
     def adapt_statistics(self, model: Learner) -> None:
-        if not self._undoes_haze(model):
-            model.student.load_state_dict(self.teacher.adapted)
-            return
-        target = self.domains.deployed
-        held_out = {*self.teacher.sample.held_out, *reserved_images(target)}
-        indices = [index for index in target.order if index not in held_out]
-        records = chain(*target.readable(indices[: self.cfg.SFOD.SURVEY_IMAGES], self.pass_size))
+        model.student.load_state_dict(self.teacher.adapted)
+
+    def _learn_dehazing(self, model: Learner, indices: list[int]) -> None:
+        """Start again from the source model, and teach its first stages on those images."""
+        records = chain(*self.domains.deployed.readable(indices, self.pass_size))
         images = [record["image"].to(model.device) for record in records]
+        model.student.load_state_dict(self.teacher.network.state_dict())
         with evaluating(model):
             learn_dehazing(model.student, model.adapter, images)
+        model.reset_teacher()
         self.teacher.statistics = "first stages that have learnt to undo haze"
 
     @property
@@ -140,6 +138,10 @@ class Consensus(Method):
         target, label = self.domains.deployed, partial(self.teacher.label, model)
         trainable = set(target.groups[0])
         wanted = [index for index in target.order if index in trainable][: self.images_needed]
+        hazy = self.teacher.dehazes and self.cfg.SFOD.NORM.BLEND > 0
+        self.undoes_haze = hazy and can_learn_dehazing(model.student)
+        if self.undoes_haze and wanted and not self.labels:  # a run with labels is past this step
+            self._learn_dehazing(model, wanted[: self.cfg.SFOD.SURVEY_IMAGES])
         missing = [index for index in wanted if index not in self.labels]
         for batch in target.map(label, missing, self.pass_size, "Labelling"):
             self.labels.update(batch)
@@ -157,7 +159,7 @@ class Consensus(Method):
         return [*source, PseudoLabeledLoader(target, draws)]
 
     def relabel(self, model: Learner, batches: Sequence[list[Input]]) -> None:
-        if self._undoes_haze(model):
+        if self.undoes_haze:
             dehaze_some(batches[-1])
         if self.ema is not None:
             self.ema.join(model, [record for record in batches[-1] if not record["true_labels"]])
