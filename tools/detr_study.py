@@ -25,9 +25,8 @@ from sfod.modeling.fusion import matches
 from sfod.report.results import read_results
 
 MODEL = "facebook/detr-resnet-50"
-SETTINGS = ["INPUT.MIN_SIZE_TEST", 432]
 OUTPUT = Path("output/detr")
-PARTS = {"fog": ("15%", "30%"), "night": ("15%", "30%"), "day": ("8%", "25%")}  # of train and val
+PARTS = {"fog": ("15%", "30%"), "night": ("15%", "25%"), "day": ("8%", "25%")}  # of train and val
 ANIMALS = ("dog", "elephant", "giraffe", "horse")
 PHOTOS = 12  # of each
 
@@ -38,7 +37,7 @@ def kept_animals(adapted: Path, photos: Path) -> tuple[int, int]:
     files = [file for name in ANIMALS for file in sorted((photos / name).iterdir())[:PHOTOS]]
     found = []
     for name in (MODEL, adapted):
-        cfg, weights, classes = open_model(None, "", SETTINGS, name=name)
+        cfg, weights, classes = open_model(None, "", [], name=name)
         model = load_model(cfg, weights)
         animals = torch.tensor([classes.index(animal) for animal in ANIMALS])
         outputs = (model([{"image": read_image(str(file), [])}])[0] for file in files)
@@ -58,14 +57,7 @@ def main() -> None:
         train, val = (f"{name}[:{part}]" for name, part in zip(SHIFTS[shift], PARTS[shift]))
         folder = OUTPUT / shift
         if val not in read_results(folder):
-            sfod.adapt(
-                model=MODEL,
-                images=train,
-                output=folder,
-                dataset=val,
-                resume=True,
-                overrides=SETTINGS,
-            )
+            sfod.adapt(model=MODEL, images=train, output=folder, dataset=val, resume=True)
         result = read_results(folder)[val]
         kept, total = kept_animals(folder / "model", data / "pacs/photo")
         print(

@@ -25,6 +25,7 @@ from sfod.solver.schedule import lr_multiplier
 logger = logging.getLogger(__name__)
 
 _FIRST_LOSS_SCALE = 2.0**12
+_CPU_PASS_PIXELS = 2**20  # in a training pass, with each image counted as its short side squared
 _WHOLE_BATCH = {Need.TWO_IMAGES, Need.TWO_IMAGES_PER_DOMAIN, Need.DOMAINS}
 
 
@@ -33,7 +34,9 @@ class Updater:
 
     Attributes:
         damping: a further factor on every rate, lowered after a roll-back.
-        parts: into how many a batch is split. It grows if the GPU's memory runs out.
+        parts: into how many a batch is split. It grows if the GPU's memory runs out. A CPU gives no
+            such warning, so there the large images of a detector without features are split from
+            the start.
         loss_scale: a factor on the loss, so that small gradients survive in float16. It is halved,
             and the pass repeated, whenever it makes a gradient overflow.
     """
@@ -59,6 +62,11 @@ class Updater:
         self._tracks = model.batch_statistics or bool(layers_of(model.student))
         stateful = (model.objective, model.views, *([model.student] * self._tracks))
         self._buffers = [buffer for module in stateful for buffer in module.buffers()]
+        if model.device.type == "cpu" and not model.adapter.has_features:
+            pixels = max(cfg.INPUT.MIN_SIZE_TRAIN) ** 2 * batch
+            for parts in self._finer_splits(batch):
+                if pixels > self.parts * _CPU_PASS_PIXELS:
+                    self.parts = parts
 
     @property
     def _groups(self) -> list[dict[str, Any]]:
@@ -144,13 +152,18 @@ class Updater:
         values["gradient_norm"] = self._clip()
         return dict(zip(values, all_mean(torch.stack(list(values.values()))).tolist()))
 
-    def _split_further(self, images: int) -> None:
-        """More `parts`, unless that would change the losses or leave other processes waiting."""
-        finer = [parts for parts in range(self.parts + 1, images + 1) if images % parts == 0]
+    def _finer_splits(self, images: int) -> list[int]:
+        """The larger numbers of `parts` that divide a batch; none if more parts would change the
+        losses or leave other processes waiting."""
         coupled = (
             self._tracks or self.cfg.SFOD.EQUAL_DOMAINS or _WHOLE_BATCH & set(self.model.needs)
         )
-        if not finer or coupled or comm.get_world_size() > 1:
+        if coupled or comm.get_world_size() > 1:
+            return []
+        return [parts for parts in range(self.parts + 1, images + 1) if images % parts == 0]
+
+    def _split_further(self, images: int) -> None:
+        if not (finer := self._finer_splits(images)):
             raise SfodError(
                 f"A pass over {images // self.parts} image(s) does not fit into the GPU's memory. "
                 f"Raise SFOD.ACCUMULATE, or lower INPUT.MIN_SIZE_TRAIN."

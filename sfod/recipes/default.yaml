@@ -34,7 +34,9 @@ TASKS:
     # are, so that it keeps the classes that the target never shows.
     WITHOUT_FEATURES:
       SFOD:
-        VIEWS: {focus: null}
+        VIEWS:
+          focus: null
+          rescale: {scale: [0.6, 1.0]}  # as in DETR's own training, 480 to 800 pixels
         LABELER:
           calibrated: {}
         LOSSES:

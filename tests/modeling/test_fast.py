@@ -10,6 +10,7 @@ from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import EventStorage
 from stock_detectors import stock_detector
 from torch import nn
+from torchvision.models.resnet import Bottleneck
 
 from sfod.api.inputs import open_model
 from sfod.checkpoint.weights import load_model
@@ -17,8 +18,10 @@ from sfod.losses import scale_gradient
 from sfod.modeling.adapters import RCNNPass
 from sfod.modeling.fast import accelerate
 from sfod.modeling.fast.sampled_rpn import can_sample
+from sfod.modeling.fast.separate_norms import FoldedNorm
 from sfod.modeling.fast.shared_pass import SharedPass
 from sfod.modeling.fast.winograd import winograd
+from sfod.modeling.norms.batch_norm import thaw
 
 
 def assert_same(fast, stock, inputs, tolerance=2e-4):
@@ -100,3 +103,42 @@ def test_a_shared_pass_gives_each_loss_its_own_scale():
     fast = torch.cat([shared(scale) for scale in scales])
     stock = torch.cat([network(scale_gradient(x, scale)) for scale in scales])
     assert_same(fast, stock, [[x, *network.parameters()]] * 2)
+
+
+def library_block():
+    """A residual block as torchvision and timm write it, with norms that do something."""
+    shortcut = nn.Sequential(nn.Conv2d(8, 16, 1), FrozenBatchNorm2d(16))
+    block = Bottleneck(8, 4, downsample=shortcut, norm_layer=FrozenBatchNorm2d)
+    block.is_from_library = True
+    for value in block.buffers():
+        value.copy_(torch.rand(value.shape) + 0.5)
+    return block
+
+
+@pytest.mark.parametrize("change", ["none", "copied", "thawed", "watched"])
+def test_a_convolution_with_a_separate_norm(change):
+    torch.manual_seed(0)
+    stock, seen = library_block(), []
+    fast = copy.deepcopy(stock)
+    accelerate(fast)
+    assert sum(isinstance(layer, FoldedNorm) for layer in fast.modules()) == 4
+    assert fast.state_dict().keys() == stock.state_dict().keys()
+    if change == "copied":
+        fast, original = copy.deepcopy(fast), fast
+        original.bn2.weight.zero_()
+    if change == "thawed":
+        thaw(fast)
+    if change == "watched":
+        for block in (fast, stock):
+            block.bn2.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].clone()))
+    x = torch.randn(2, 8, 9, 7, requires_grad=True)
+    assert_same(fast(x), stock(x), [[x, m.conv1.weight, m.conv3.weight] for m in (fast, stock)])
+    if change == "watched":
+        torch.testing.assert_close(*seen)
+
+
+def test_a_norm_that_only_stands_beside_a_convolution_is_not_folded():
+    block = nn.ModuleDict({"conv1": nn.Conv2d(4, 4, 1), "bn2": FrozenBatchNorm2d(4)})
+    block.is_from_library = True
+    accelerate(block)
+    assert type(block["bn2"]) is FrozenBatchNorm2d

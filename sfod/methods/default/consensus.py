@@ -142,6 +142,9 @@ class Consensus(Method):
         self.undoes_haze = hazy and can_learn_dehazing(model.student)
         if self.undoes_haze and wanted and not self.labels:  # a run with labels is past this step
             self._learn_dehazing(model, wanted[: self.cfg.SFOD.SURVEY_IMAGES])
+        known = self.teacher.sample_labels
+        self.labels.update({index: known[index] for index in wanted if index in known})
+        yield
         missing = [index for index in wanted if index not in self.labels]
         for batch in target.map(label, missing, self.pass_size, "Labelling"):
             self.labels.update(batch)

@@ -31,6 +31,7 @@ class LibraryDetector(nn.Module):
     """
 
     result: ClassVar[str]
+    is_from_library = True
     resizes_images = True
     pixel_mean: Tensor
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from sfod.modeling.fast.convolution import FastConv2d, FastPlainConv2d
 from sfod.modeling.fast.roi_align import FastROIAlign
+from sfod.modeling.fast.separate_norms import fold_separate_norms
 
 _FASTER: dict[type, type] = {Conv2d: FastConv2d, nn.Conv2d: FastPlainConv2d, ROIAlign: FastROIAlign}
 
@@ -16,3 +17,6 @@ def accelerate(model: nn.Module) -> None:
     """Give each of a model's layers its faster class, where it has one."""
     for layer in model.modules():
         layer.__class__ = _FASTER.get(type(layer), type(layer))
+    # sfod's research layers, which wrap and copy norms, never join another library's detector.
+    if getattr(model, "is_from_library", False):
+        fold_separate_norms(model)

@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from sfod.modeling.fast.winograd import pays, winograd
 
 
-def _is_affine(norm: Any) -> bool:
+def is_affine(norm: Any) -> bool:
     """Whether a norm only scales and shifts by stored values, and nobody watches its input."""
     stored = isinstance(norm, FrozenBatchNorm2d) or (
         isinstance(norm, _BatchNorm) and not norm.training and norm.track_running_stats
@@ -18,6 +18,13 @@ def _is_affine(norm: Any) -> bool:
     return (
         stored and norm.weight is not None and not (norm._forward_pre_hooks or norm._forward_hooks)
     )
+
+
+def fold(convolution: nn.Conv2d, norm: Any) -> tuple[Tensor, Tensor]:
+    """The weight and bias of one convolution that does the work of both layers."""
+    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    centre = norm.running_mean if convolution.bias is None else norm.running_mean - convolution.bias
+    return convolution.weight * scale[:, None, None, None], norm.bias - centre * scale
 
 
 class FastPlainConv2d(nn.Conv2d):
@@ -39,15 +46,9 @@ class FastConv2d(FastPlainConv2d, Conv2d):
     activation: Any
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias, norm = self.weight, self.bias, self.norm
-        if _is_affine(norm):
-            scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-            centre = norm.running_mean if bias is None else norm.running_mean - bias
-            weight, bias, norm = (
-                weight * scale[:, None, None, None],
-                norm.bias - centre * scale,
-                None,
-            )
-        x = self._conv_forward(x, weight, bias)
-        x = x if norm is None else norm(x)
+        if is_affine(self.norm):
+            x = self._conv_forward(x, *fold(self, self.norm))
+        else:
+            x = self._conv_forward(x, self.weight, self.bias)
+            x = x if self.norm is None else self.norm(x)
         return x if self.activation is None else self.activation(x)
