@@ -93,6 +93,7 @@ def add_sfod_config(cfg: CfgNode) -> None:
     sfod.STRETCH = False
     # Each step's SOLVER.IMS_PER_BATCH images go through in this many parts, to save memory.
     # A step that runs out of GPU memory takes more parts by itself, where its losses allow that.
+    # So does a detector without features on a CPU, if its images are large.
     sfod.ACCUMULATE = 1
     # Of training and labelling: "float32", "bfloat16" or "float16". "auto" is bfloat16 where the
     # hardware has it, and float16 on an older GPU with tensor cores.

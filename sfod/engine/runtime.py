@@ -22,6 +22,7 @@ _LARGE_PROCESS_KIB = 4 * 2**20
 PathManager.set_logging(False)
 g_pathmgr.set_logging(False)
 warnings.filterwarnings("ignore", "torch.meshgrid: in an upcoming release")  # from detectron2
+warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="detectron2")
 logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)  # likewise
 
 

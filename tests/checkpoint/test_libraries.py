@@ -22,11 +22,14 @@ import sfod
 from sfod.api.inputs import open_model
 from sfod.checkpoint.weights import load_model
 from sfod.engine.run import build_learner
+from sfod.engine.updater import Updater
+from sfod.methods import build_method, open_domains
 from sfod.methods.default.dehazing import can_learn_dehazing, learn_dehazing
 from sfod.methods.default.statistics import copy_state
 from sfod.methods.teachers import huggingface
 from sfod.modeling.adapters.parts import stage_modules
 from sfod.modeling.build import adapter_for
+from sfod.modeling.fast.separate_norms import FoldedNorm
 
 BRIEF = ["SOLVER.IMS_PER_BATCH", 2, "SFOD.SURVEY_IMAGES", 2, "SFOD.METHOD.consensus.sample", 2]
 BRIEF += ["SFOD.METHOD.consensus.gains", [], "SFOD.LABELER.threshold.score", 0.06]
@@ -253,3 +256,27 @@ def test_a_config_file_needs_weights(images, tmp_path, capsys):
     with pytest.raises(SystemExit):
         run("predict", "--config-file", TINY, "--images", images, "--output", tmp_path)
     assert "--config-file needs --weights" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("side", "accumulate", "parts"),
+    [(512, 1, 1), (600, 1, 2), (800, 1, 4), (1200, 1, 4), (64, 2, 2)],
+)
+def test_a_cpu_trains_on_large_images_in_parts(side, accumulate, parts, images, tmp_path):
+    settings = ["SFOD.TARGET", [str(images)], "SFOD.ACCUMULATE", accumulate]
+    settings += ["INPUT.MIN_SIZE_TRAIN", [side], "SOLVER.IMS_PER_BATCH", 4]
+    cfg, weights, classes = open_model(
+        None, "default", settings, None, model_options("detr", tmp_path)[1]
+    )
+    learner = build_learner(cfg, load_model(cfg, weights))
+    assert Updater(cfg, learner, build_method(cfg, open_domains(cfg, classes))).parts == parts
+
+
+@pytest.mark.parametrize("kind", ["detr", "fasterrcnn"])
+def test_its_frozen_norms_are_folded_unless_the_kernels_are_off(kind, tmp_path):
+    options = model_options(kind, tmp_path)
+    for fast in (True, False):
+        settings = ["SFOD.FAST_KERNELS", fast]
+        cfg, weights, _ = open_model(None, "", settings, *options[3:] or [None], options[1])
+        folded = [x for x in load_model(cfg, weights).modules() if isinstance(x, FoldedNorm)]
+        assert bool(folded) == fast

@@ -340,6 +340,7 @@ def test_the_teachers_see_dehazed_images_and_the_student_few(adapt, detr, fog, m
     spy(HuggingFaceTeacher, "detect", "outside", lambda _, image, name: image)
     spy(Learner, "forward", "student", lambda _, inputs: inputs[0]["image"])
     settings = ["--teacher", detr, "SFOD.TEACHERS.huggingface.short_side", 64]
+    settings += ["SFOD.METHOD.guarded.sample", 1]  # the sample's labels are not made again
     adapt(*settings, "SOLVER.MAX_ITER", 1)
     seen["own"].clear()
     folder = adapt(*settings, "SOLVER.MAX_ITER", 8, "--resume")  # which labels more images
@@ -403,6 +404,18 @@ def test_no_held_out_image_or_copy_of_one_teaches_dehazing(adapt, fog, tmp_path,
     held_out = torch.load(folder / "resume.pth")["guard"]["sample"]["held_out"]
     trainable = len(list(fog.rglob("*.png"))) - len(held_out)
     assert held_out and len(learn.call_args.args[2]) == 2 * trainable
+
+
+def test_no_image_is_labelled_twice(adapt, fog, monkeypatch):
+    joined, join = Counter(), teacher.ConsensusTeacher._join
+
+    def counting(self, record, own):
+        joined[record["file_name"]] += 1
+        return join(self, record, own)
+
+    monkeypatch.setattr(teacher.ConsensusTeacher, "_join", counting)
+    state = torch.load(adapt() / "resume.pth")
+    assert state["method"]["_extra_state"]["labels"] and set(joined.values()) == {1}
 
 
 def test_a_resumed_run_does_not_learn_to_undo_haze_again(adapt, monkeypatch):
