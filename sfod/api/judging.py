@@ -1,6 +1,6 @@
 """After a run: scoring its result against its start, and the verdict."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,6 @@ from sfod.data.loader import Loader, fit_to
 from sfod.engine.inference import collect, digests
 from sfod.engine.run import Outcome
 from sfod.evaluation import SCORERS, Detections
-from sfod.methods.guard import SOURCE
 from sfod.report.results import Results, entry
 from sfod.verdict import Evidence, Predictions, Verdict, decide
 
@@ -48,7 +47,7 @@ def assess(
     assessment, result = Assessment(), outcome.weights
     compared = "source" in models and outcome.learner.adapter.task == "detection"
     for name, labels in tests.items():
-        found = {k: digests(cfg, x, labels, f"Scoring the {k} model") for k, x in models.items()}
+        found = _digests(cfg, models, labels)
         figures = {k: SCORERS[labels.dataset.task](labels).score(x) for k, x in found.items()}
         scores = entry(cfg, labels, figures["adapted"], result.origin, result.selection)
         if "source" in models:
@@ -75,17 +74,28 @@ def assess(
             {x for own in comm.all_gather([b[0]["index"] for b in sample]) for x in own}
         )
         assessment.predictions = _predict(cfg, models, target, indices)
-    kept = result.selection if guard is not None and guard.candidates.best_step == SOURCE else ""
+    kept = result.selection if outcome.kept_source else ""
     assessment.verdict = decide(assessment.evidence, classes, cfg.SFOD.OPERATING_THRESHOLD, kept)
     return assessment
+
+
+def _for_each[T](models: Mapping[str, Any], run: Callable[[str, Any], T]) -> dict[str, T]:
+    """`run(role, model)` by role. A source model that is also the result runs only once."""
+    if models["adapted"] is models.get("source"):
+        return dict.fromkeys(models, run("source", models["source"]))
+    return {role: run(role, model) for role, model in models.items()}
+
+
+def _digests(cfg: CfgNode, models: Mapping[str, Any], labels: Labels) -> dict[str, list[Any]]:
+    return _for_each(models, lambda role, x: digests(cfg, x, labels, f"Scoring the {role} model"))
 
 
 def _predict(
     cfg: CfgNode, models: Mapping[str, Any], target: Loader, indices: Sequence[int]
 ) -> Predictions:
     files = [target.files[index] for index in indices]
-    found = {
-        role: collect(cfg, model, files, "Comparing", lambda _, output: Detections.of(output))
-        for role, model in models.items()
-    }
-    return Predictions(files, **found)
+
+    def detect(role: str, model: Any) -> list[Detections]:
+        return collect(cfg, model, files, "Comparing", lambda _, output: Detections.of(output))
+
+    return Predictions(files, **_for_each(models, detect))

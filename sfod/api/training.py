@@ -190,7 +190,8 @@ def _train_and_score(cfg: CfgNode, start: Weights, names: list[str], resume: boo
 
     models = {"adapted": load_model(cfg, outcome.weights)}
     if start.trained:
-        models = {"source": load_model(cfg, start)} | models
+        source = models["adapted"] if outcome.kept_source else load_model(cfg, start)
+        models = {"source": source} | models
     classes, folder = or_numbers(cfg, names), Path(cfg.OUTPUT_DIR)
     with logging_to(folder):
         assessment = assess(scoring, outcome, start, models, tests, classes)

@@ -22,6 +22,7 @@ from sfod.errors import SfodError, some
 from sfod.files import write_text
 from sfod.methods import Domains, Guard, Method, build_method
 from sfod.methods.default.statistics import copy_state
+from sfod.methods.guard import SOURCE
 from sfod.modeling import Learner
 from sfod.modeling.build import adapter_for
 from sfod.registry import ADAPTERS
@@ -44,6 +45,11 @@ class Outcome:
     failed_steps: int
     guard: Guard | None
     method: Method
+
+    @property
+    def kept_source(self) -> bool:
+        """Whether the guard has shipped the source model, unchanged."""
+        return self.guard is not None and self.guard.candidates.best_step == SOURCE
 
 
 def check_output(cfg: CfgNode, resume: bool) -> None:

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from support import (
 )
 
 import sfod
+from sfod.api import judging
 from sfod.data.images import read_image
 from sfod.demo import demo
 
@@ -254,3 +256,11 @@ def test_the_benchmark_detector_gains_from_fog_statistics(real, tmp_path):
         overrides={"SFOD.SURVEY_IMAGES": 12, "SFOD.GUARD": False},
     ).values()
     assert result["per_class_AP50"]["car"] > result["source"]["per_class_AP50"]["car"] + 2 > 40
+
+
+@pytest.mark.parametrize(("guard", "passes"), [(True, 1), (False, 2)])
+def test_a_source_model_that_is_kept_is_scored_once(adapt, monkeypatch, guard, passes):
+    monkeypatch.setattr(judging, "digests", digests := mock.Mock(wraps=judging.digests))
+    result = results_of(adapt("--dataset", CLEAR, "SFOD.GUARD", guard))[CLEAR]
+    assert result["selection"].startswith("the source model") == guard
+    assert digests.call_count == passes and result["source"]["AP50"] > 0
