@@ -5,6 +5,7 @@ import resource
 import signal
 import subprocess
 import sys
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -84,6 +85,7 @@ def test_labelling_is_saved_and_continued(adapt, monkeypatch):
         return detect(teacher, model, batch, scale, mirror)
 
     monkeypatch.setattr(ConsensusTeacher, "detect", interrupted)
+    adapt = partial(adapt, "SFOD.METHOD.guarded.sample", 1)  # which leaves images to label
     whole, once = trained_of(adapt(output="whole")), views.copy()
     views.clear()
     stops.append(True)  # in the first batch
