@@ -26,7 +26,7 @@ from sfod.report.results import read_results
 
 MODEL = "facebook/detr-resnet-50"
 OUTPUT = Path("output/detr")
-PARTS = {"fog": ("15%", "30%"), "night": ("15%", "25%"), "day": ("8%", "25%")}  # of train and val
+PARTS = {"fog": ("15%", "30%"), "night": ("15%", "15%"), "day": ("8%", "15%")}  # of train and val
 ANIMALS = ("dog", "elephant", "giraffe", "horse")
 PHOTOS = 12  # of each
 

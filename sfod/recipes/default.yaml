@@ -31,7 +31,7 @@ SOLVER: {BASE_LR: 0.0001, MAX_ITER: 600, WARMUP_ITERS: 10, LR_SCHEDULER_NAME: Wa
 TASKS:
   detection:
     # Such a detector learns by its own losses, which take only hard labels. Its heads stay as they
-    # are, so that it keeps the classes that the target never shows.
+    # are, so that they keep the classes that the target never shows.
     WITHOUT_FEATURES:
       SFOD:
         VIEWS:
