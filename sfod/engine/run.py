@@ -22,7 +22,6 @@ from sfod.errors import SfodError, some
 from sfod.files import write_text
 from sfod.methods import Domains, Guard, Method, build_method
 from sfod.methods.default.statistics import copy_state
-from sfod.methods.guard import SOURCE
 from sfod.modeling import Learner
 from sfod.modeling.build import adapter_for
 from sfod.registry import ADAPTERS
@@ -49,7 +48,7 @@ class Outcome:
     @property
     def kept_source(self) -> bool:
         """Whether the guard has shipped the source model, unchanged."""
-        return self.guard is not None and self.guard.candidates.best_step == SOURCE
+        return self.guard is not None and self.guard.keeps_source
 
 
 def check_output(cfg: CfgNode, resume: bool) -> None:
@@ -151,10 +150,11 @@ def fit(
             write_text(folder / CONFIG_FILE, cfg.dump(sort_keys=False, allow_unicode=True))
         trainer.train()
         statistics = method.finish(learner) or start.source_statistics
-        adapted = guard is None or guard.finish(trainer.step)
+        if guard:
+            guard.finish(trainer.step)
         selection = guard.selection() if guard else method.selection(learner, trainer.step)
         weights = replace(current(MODEL_FILE, selection), source_statistics=statistics)
-        if not adapted:
+        if guard and guard.keeps_source:
             state = {key: value.contiguous() for key, value in copy_state(source).items()}
             weights = replace(weights, state=state, layers=start.layers)
         write(weights)

@@ -106,7 +106,8 @@ class Trainer:
                 self._lay_groundwork()
             if self.guard and self.step == 0:
                 self.guard.start()
-                self.save()  # a roll-back needs its scores
+            if self.step == 0 or not finished:
+                self.save()  # a roll-back needs the groundwork and the guard's scores
             if finished:
                 return
             if not all(group for loader in self.method.domains.loaders for group in loader.groups):
@@ -139,17 +140,15 @@ class Trainer:
         return bool(all_sum(torch.tensor(int(flag), device=self.model.device)))
 
     def _lay_groundwork(self) -> None:
-        saved, unsaved = time.monotonic(), False
+        saved = time.monotonic()
         held_out = self.guard.groundwork() if self.guard else ()
         for _ in chain(held_out, self.method.groundwork(self.model)):
-            stop, unsaved = self._any(self._stop), True
+            stop = self._any(self._stop)
             if stop or self._any(time.monotonic() - saved > _SAVE_SECONDS):
                 self.save()
-                saved, unsaved = time.monotonic(), False
+                saved = time.monotonic()
             if stop:
                 raise Interrupted("Stopped while preparing the images. Continue with --resume.")
-        if unsaved:
-            self.save()
 
     def _train_until_diverged(self, storage: EventStorage) -> bool:
         """Returns whether it reached the end."""

@@ -99,12 +99,12 @@ class Candidates:
         score: float,
         by_class: Mapping[int, float],
         network: Any,
-        lead: float | None = None,
+        least: float = 0.0,
     ) -> bool:
         """Record a candidate, and keep it if it is good enough. Returns whether it collapsed.
 
         Args:
-            lead: if given, it must also beat the source model by this much.
+            least: a score that it must reach, beside `required_score`.
         """
         highest = max(self.scores.values())
         self.scores[step] = score
@@ -113,9 +113,7 @@ class Candidates:
             for label, ap in self.source_by_class.items()
         )
         required = required_score(self.scores[SOURCE], highest, self.collapses > 0)
-        if lead is not None:
-            required = max(required, self.scores[SOURCE] + lead)
-        if keeps_classes and score >= required:
+        if keeps_classes and score >= max(required, least):
             self.best, self.best_step = copy_state(network), step
         return score < _COLLAPSED * highest
 
@@ -218,19 +216,21 @@ class Guard:
         )
         return score, by_class
 
-    def _required_lead(self, step: int) -> float | None:
-        """By how much the candidate after `step` steps must beat the source model, in AP50.
-        None means that `required_score` alone decides."""
+    def _least_score(self, step: int) -> float:
+        """What the candidate after `step` steps must score, beside `required_score`."""
+        scores = self.candidates.scores
         # An untrained model has learnt nothing that would excuse a lower score, unless it is the
         # default method's teacher, whose statistics have already won by flip consistency.
         if step == 0 and not isinstance(self.method, Consensus):
-            return _UNTRAINED_LEAD
+            return scores[SOURCE] + _UNTRAINED_LEAD
         # Hard labels teach every doubted object as background, which can cost more than it gains.
-        return None if self.model.adapter.has_features else 0
+        if not self.model.adapter.has_features:
+            return max(scores.values())
+        return 0.0
 
     def _consider(self, step: int) -> bool:
-        exported, lead = self.model.exported, self._required_lead(step)
-        return self.candidates.consider(step, *self._score(exported, step), exported, lead)
+        exported, least = self.model.exported, self._least_score(step)
+        return self.candidates.consider(step, *self._score(exported, step), exported, least)
 
     def groundwork(self) -> Iterator[None]:
         """Restrict the target's loader to images that are no near-duplicates of held-out ones.
@@ -282,20 +282,23 @@ class Guard:
         )
         return True
 
-    def finish(self, step: int) -> bool:
-        """Score the model after the last `step`, and give it the best candidate's weights.
-        Returns False if that is the source model."""
+    def finish(self, step: int) -> None:
+        """Score the model after the last `step`, and give it the best candidate's weights, unless
+        that is the source model."""
         if self.judges_training and step:
             self._consider(step)
-        if self.candidates.best_step == SOURCE:
-            return False
-        self.model.exported.load_state_dict(self.candidates.best)
-        return True
+        if not self.keeps_source:
+            self.model.exported.load_state_dict(self.candidates.best)
+
+    @property
+    def keeps_source(self) -> bool:
+        """Whether no candidate so far is good enough to replace the source model."""
+        return self.candidates.best_step == SOURCE
 
     def selection(self) -> str:
         """Which model is shipped and, unless it is the last, why."""
         step, scores = self.candidates.best_step, self.candidates.scores
-        if step == SOURCE:
+        if self.keeps_source:
             reason = (
                 self.reason or "no adapted model scored well enough against the teachers' labels"
             )

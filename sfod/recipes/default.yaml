@@ -43,4 +43,4 @@ TASKS:
           scored_boxes: null
           pseudo_boxes: {heads: true}
         SCOPE: backbone
-      SOLVER: {BASE_LR: 0.00002}
+      SOLVER: {BASE_LR: 0.00001}

@@ -86,19 +86,19 @@ def test_the_latest_candidate_that_is_good_enough_is_kept():
 
 def test_a_candidate_must_keep_each_class_and_an_untrained_one_the_score():
     candidates, network = Candidates({SOURCE: 40}, {0: 60, 2: 20}), torch.nn.Linear(1, 1)
-    candidates.consider(0, 39.9, {0: 60, 2: 20}, network, lead=1)
+    candidates.consider(0, 39.9, {0: 60, 2: 20}, network, least=41)
     candidates.consider(1, 50, {0: 90, 2: 14.9}, network)
     assert candidates.best_step == SOURCE
     candidates.consider(2, 50, {0: 90, 2: 15}, network)
     assert candidates.best_step == 2
 
 
-@pytest.mark.parametrize(("has_features", "shipped"), [(True, 2), (False, 1)])
-def test_a_detector_without_features_must_reach_the_sources_score(has_features, shipped):
+@pytest.mark.parametrize(("has_features", "shipped"), [(True, 3), (False, 2)])
+def test_a_detector_without_features_must_reach_the_highest_score(has_features, shipped):
     model = mock.Mock(exported=torch.nn.Linear(1, 1), **{"adapter.has_features": has_features})
     guard = Guard(None, model, mock.Mock())
     guard.candidates = Candidates({SOURCE: 60})
-    for step, score in [(1, 60), (2, 59.9)]:
+    for step, score in [(1, 60), (2, 65), (3, 64.9)]:
         with mock.patch.object(guard, "_score", return_value=(score, {})):
             guard._consider(step)
     assert guard.candidates.best_step == shipped

@@ -44,7 +44,7 @@ class Consensus(Method):
 
     Attributes:
         labels: the consensus on each image that may train, by its index in the target.
-        undoes_haze: whether the student's first stages learn to, once `groundwork` has begun.
+        undoes_haze: whether the student's first stages learn to undo haze. `groundwork` sets it.
     """
 
     teacher: ConsensusTeacher
@@ -128,6 +128,7 @@ class Consensus(Method):
         with evaluating(model):
             learn_dehazing(model.student, model.adapter, images)
         model.reset_teacher()
+        model.reset_head_targets()
         self.teacher.statistics = "first stages that have learnt to undo haze"
 
     @property
@@ -144,7 +145,6 @@ class Consensus(Method):
             self._learn_dehazing(model, wanted[: self.cfg.SFOD.SURVEY_IMAGES])
         known = self.teacher.sample_labels
         self.labels.update({index: known[index] for index in wanted if index in known})
-        yield
         missing = [index for index in wanted if index not in self.labels]
         for batch in target.map(label, missing, self.pass_size, "Labelling"):
             self.labels.update(batch)

@@ -3,7 +3,10 @@
 Every position of a feature map is a target, so this takes far fewer images than learning from
 boxes does. With f the stages as they were, and g as they become:
 
-    loss = mean((g(image) - f(dehazed image))²) / variance(f(dehazed image))
+    loss = mean((g(hazy) - f(dehazed))²) + mean((g(varied) - f(varied))²)
+
+Both terms are divided by the variance of f. The second keeps the model working on other images than
+the target's. Those are not at hand, so dehazed crops in other sizes and colours stand in for them.
 """
 
 import copy
@@ -26,8 +29,9 @@ from sfod.progress import track
 
 _STAGES = ("stem", "res2", "res3")
 _CROPS_PER_IMAGE = 10
-_BATCH_SIZE = 4
-_DEHAZED_FRACTION = 1 / _BATCH_SIZE  # of the inputs, as in `learn_dehazing`
+_BATCH_SIZE = 4  # one varied crop, and three hazy ones
+_DEHAZED_FRACTION = 0.25  # of the images in `dehaze_some`
+_MAX_ENLARGEMENT = 3
 _CROP_SIDE = 192
 _LEARNING_RATE = 3e-4
 _WARMUP_STEPS = 10
@@ -49,11 +53,21 @@ def _crop(pair: Tensor, side: int, draw: random.Random) -> Tensor:
     return pair[..., top : top + side, left : left + side]
 
 
+def _vary(crop: Tensor, draw: random.Random) -> Tensor:
+    """A part of a square crop [C, S, S] from 0 to 255, enlarged to its size, with a random gamma
+    for each channel."""
+    side = crop.shape[1]
+    part = max(round(side / draw.uniform(1, _MAX_ENLARGEMENT)), 1)
+    enlarged = F.interpolate(crop[None, :, :part, :part], side, mode="bilinear")[0]
+    shared = draw.uniform(-0.7, 0.3)
+    log_gammas = [shared + draw.uniform(-0.5, 0.5) for _ in range(len(crop))]
+    return 255 * (enlarged / 255) ** crop.new_tensor(log_gammas).exp()[:, None, None]
+
+
 @torch.enable_grad()
 def learn_dehazing(model: Any, adapter: type[Pass], images: Iterable[Tensor]) -> None:
     """Train the first stages of `model`, which is in evaluation mode, on crops of hazy `images`.
 
-    One input of each batch is itself dehazed, so that the model goes on working in clear weather.
     Each process trains on its own images, and their weights are averaged at the end.
     """
     pairs = [torch.stack([image, dehaze(image)]) for image in images]
@@ -67,11 +81,14 @@ def learn_dehazing(model: Any, adapter: type[Pass], images: Iterable[Tensor]) ->
         rate = min((step + 1) / _WARMUP_STEPS, 1 - step / steps)
         optimizer.param_groups[0]["lr"] = rate * _LEARNING_RATE
         crops = [_crop(pair, side, draw) for pair in draw.choices(pairs, k=_BATCH_SIZE)]
-        hazy, clear = (adapter.normalize(model, x) for x in torch.stack(crops, dim=1))
-        inputs = torch.cat([clear[:1], hazy[1:]])
-        wanted = teacher(clear.contiguous(memory_format=torch.channels_last))
-        features = student(inputs.contiguous(memory_format=torch.channels_last))
-        (F.mse_loss(features, wanted) / (wanted.var() + 1e-12)).backward()
+        hazy, dehazed = torch.stack(crops, dim=1).float()
+        hazy[0] = dehazed[0] = _vary(dehazed[0], draw)
+        features, wanted = (
+            network(adapter.normalize(model, x).contiguous(memory_format=torch.channels_last))
+            for network, x in ((student, hazy), (teacher, dehazed))
+        )
+        loss = F.mse_loss(features[1:], wanted[1:]) + F.mse_loss(features[0], wanted[0])
+        (loss / (wanted.var() + 1e-12)).backward()
         optimizer.step()
         optimizer.zero_grad()
     average_in_place([parameter.data for parameter in trained])
