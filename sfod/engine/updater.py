@@ -153,8 +153,8 @@ class Updater:
         return dict(zip(values, all_mean(torch.stack(list(values.values()))).tolist()))
 
     def _finer_splits(self, images: int) -> list[int]:
-        """The larger numbers of `parts` that divide a batch; none if more parts would change the
-        losses or leave other processes waiting."""
+        """The larger numbers of `parts` that divide a batch; none if the step needs its images
+        together, or if other processes would be left waiting."""
         coupled = (
             self._tracks or self.cfg.SFOD.EQUAL_DOMAINS or _WHOLE_BATCH & set(self.model.needs)
         )

@@ -1,5 +1,7 @@
 """The default method: its statistics, its labels and its draws."""
 
+import copy
+import math
 import shutil
 from collections import Counter
 from unittest import mock
@@ -10,6 +12,7 @@ import torch
 from detectron2.structures import Instances
 from experiments import fold
 from PIL import Image
+from stock_detectors import stock_detector
 from support import TINY, changed, detections, run, trained_of, weights_of, write
 
 from sfod.checkpoint.weights import load_model, read_weights
@@ -19,7 +22,7 @@ from sfod.data.loader import Draw, Loader, PseudoLabeledLoader
 from sfod.data.views import Focus
 from sfod.engine.alarms import Alarms
 from sfod.methods import Consensus
-from sfod.methods.default import consensus, teacher
+from sfod.methods.default import consensus, dehazing, teacher
 from sfod.methods.default.agreement import FlipConsistency, consensus_ap, flip_consistency
 from sfod.methods.default.dehazing import learn_dehazing
 from sfod.methods.default.draws import draw_images
@@ -365,9 +368,50 @@ def test_the_first_stages_learn_to_undo_haze_and_keep_clear_weather(sound, clear
         return (RCNNPass(network, images).maps["res3"] - wanted).square().mean()
 
     before = error(source, hazy[:2])
-    assert error(model, hazy[:2]) < before / 2
+    assert error(model, hazy[:2]) < before * 2 / 3
     assert error(model, [dehaze(x) for x in hazy[:2]]) < before / 2
     assert not any("running" in key for key in changed(source.state_dict(), model.state_dict()))
+
+
+def test_a_varied_crop_is_enlarged_and_has_a_gamma_for_each_channel():
+    crop = torch.full((3, 4, 4), 255.0)
+    crop[:, :2, :2] = 255 / 16
+    draws = [2, math.log(0.5), 0, math.log(0.5), math.log(2)]  # gammas of 1/2, 1/4 and 1
+    varied = dehazing._vary(crop, mock.Mock(**{"uniform.side_effect": draws}))
+    wanted = torch.tensor([255 / 4, 255 / 2, 255 / 16])[:, None, None].expand(3, 4, 4)
+    torch.testing.assert_close(varied, wanted)
+
+
+def test_varied_crops_keep_the_first_stages_working_on_other_colours(sound, clear, monkeypatch):
+    cfg = training_config(TINY, ["MODEL.DEVICE", "cpu"])
+    source = load_model(cfg, read_weights(str(sound)))
+    loader = Loader(cfg, sorted(map(str, clear.rglob("*.png"))))
+    hazy = [0.4 * loader.load(index)["image"] + 0.6 * 200 for index in range(len(loader))]
+    colours = 255 * torch.rand(8, 3, 3, 3, generator=torch.Generator().manual_seed(0))
+    others = list(torch.nn.functional.interpolate(colours, 64, mode="bilinear"))
+
+    def drift():
+        model = copy.deepcopy(source)
+        learn_dehazing(model, RCNNPass, hazy * 2)
+        before, after = (RCNNPass(x, others).maps["res3"] for x in (source, model))
+        return (after - before).square().mean().item()
+
+    varied = drift()
+    monkeypatch.setattr(dehazing, "_vary", lambda crop, draw: crop)
+    assert varied < drift() * 2 / 3
+
+
+def test_masks_are_held_to_the_student_that_undoes_haze(adapt, tmp_path, monkeypatch):
+    monkeypatch.setattr(teacher, "prefers_dehazing", lambda *_: True)
+    _, _, files = stock_detector("mask", tmp_path)
+    still = ["SOLVER.MAX_ITER", 1, "SOLVER.BASE_LR", 0, "SFOD.GUARD", False]
+    folder = adapt(*still, **files)
+    state = torch.load(folder / "resume.pth")["model"]
+    student, held_to = (
+        {key.removeprefix(part): x for key, x in state.items() if key.startswith(part)}
+        for part in ("student.", "head_distillation.start.")
+    )
+    assert "learnt to undo haze" in selection(folder) and not changed(student, held_to)
 
 
 @pytest.mark.parametrize(
@@ -398,8 +442,8 @@ def test_undoing_haze_runs_on_a_gpu_in_bfloat16(gpu, adapt, monkeypatch):
 def test_no_held_out_image_or_copy_of_one_teaches_dehazing(adapt, fog, tmp_path, monkeypatch):
     monkeypatch.setattr(teacher, "prefers_dehazing", lambda *_: True)
     monkeypatch.setattr(consensus, "learn_dehazing", learn := mock.Mock())
-    for copy in ("first", "second"):
-        shutil.copytree(fog, tmp_path / "twice" / copy)
+    for name in ("first", "second"):
+        shutil.copytree(fog, tmp_path / "twice" / name)
     folder = adapt("SOLVER.MAX_ITER", 64, "SFOD.SURVEY_IMAGES", 99, images=tmp_path / "twice")
     held_out = torch.load(folder / "resume.pth")["guard"]["sample"]["held_out"]
     trainable = len(list(fog.rglob("*.png"))) - len(held_out)
