@@ -9,6 +9,7 @@ that all teachers share.
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ _KEPT_OF_A_CLASS = 0.75  # of the source model's AP50 in it
 _MIN_EXAMINED = 256  # images that are cleared for training, however short the schedule
 
 
-def required_score(source: float, highest: float, collapsed: bool) -> float:
+def required_score(source: float, agreement: float, highest: float, collapsed: bool) -> float:
     """The score that a candidate needs in order to replace the one before it.
 
     The teacher shares the source model's errors, so a model that corrects them can score lower.
@@ -47,10 +48,14 @@ def required_score(source: float, highest: float, collapsed: bool) -> float:
     a source model that already agrees with the teacher, and so has little to learn from it.
 
         score ≥ highest - max(1, min(0.1 · highest, 0.75 · (100 - highest)))
-        score ≥ source + 0.1 · (source - 80)
+        score ≥ source + 0.1 · (agreement - 80)
+
+    Args:
+        agreement: the source model's mean AP50 in the classes that have enough labels to judge.
+            Stray labels of absent classes lower its score, and would look like much to learn.
     """
     tolerance = min(0.1 * highest, 0.75 * (100 - highest)) / (2 if collapsed else 1)
-    return max(highest - max(tolerance, 1), source + 0.1 * (source - 80))
+    return max(highest - max(tolerance, 1), source + 0.1 * (agreement - 80))
 
 
 def score_detector(
@@ -112,7 +117,9 @@ class Candidates:
             by_class.get(label, 0) >= _KEPT_OF_A_CLASS * ap
             for label, ap in self.source_by_class.items()
         )
-        required = required_score(self.scores[SOURCE], highest, self.collapses > 0)
+        source = self.scores[SOURCE]
+        agreement = fmean(self.source_by_class.values()) if self.source_by_class else source
+        required = required_score(source, agreement, highest, self.collapses > 0)
         if keeps_classes and score >= max(required, least):
             self.best, self.best_step = copy_state(network), step
         return score < _COLLAPSED * highest

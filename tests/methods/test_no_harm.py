@@ -71,9 +71,19 @@ def guarded(sound, targets, tmp_path):
 
 
 def test_the_required_score():
-    assert [required_score(0, x, False) for x in (60, 96, 100)] == [54, 93, 99]
-    assert required_score(0, 60, collapsed=True) == 57
-    assert [required_score(x, x, False) for x in (60, 80, 95)] == [58, 80, 96.5]
+    assert [required_score(0, 0, x, False) for x in (60, 96, 100)] == [54, 93, 99]
+    assert required_score(0, 0, 60, collapsed=True) == 57
+    assert [required_score(x, x, x, False) for x in (60, 80, 95)] == [58, 80, 96.5]
+
+
+@pytest.mark.parametrize(
+    ("by_class", "score", "shipped"),
+    [({2: 90}, 60.9, SOURCE), ({2: 90}, 61, 1), ({0: 50, 2: 90}, 59, 1), ({}, 58, 1)],
+)
+def test_stray_labels_of_absent_classes_earn_no_tolerance(by_class, score, shipped):
+    candidates = Candidates({SOURCE: 60}, by_class)
+    candidates.consider(1, score, by_class, torch.nn.Linear(1, 1))
+    assert candidates.best_step == shipped
 
 
 def test_the_latest_candidate_that_is_good_enough_is_kept():
