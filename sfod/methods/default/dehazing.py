@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sfod.data.haze import dehaze
+from sfod.data.images import resize
 from sfod.data.loader import Input
 from sfod.data.views import chance
 from sfod.losses.distributed import average_in_place
@@ -58,7 +59,7 @@ def _vary(crop: Tensor, draw: random.Random) -> Tensor:
     for each channel."""
     side = crop.shape[1]
     part = max(round(side / draw.uniform(1, _MAX_ENLARGEMENT)), 1)
-    enlarged = F.interpolate(crop[None, :, :part, :part], side, mode="bilinear")[0]
+    enlarged = resize(crop[:, :part, :part], (side, side))
     shared = draw.uniform(-0.7, 0.3)
     log_gammas = [shared + draw.uniform(-0.5, 0.5) for _ in range(len(crop))]
     return 255 * (enlarged / 255) ** crop.new_tensor(log_gammas).exp()[:, None, None]
