@@ -1,22 +1,24 @@
 #!/usr/bin/env python
-"""Adapt to targets that invite harm, and fail if a result is more than 0.5 AP50 below its source.
+"""Adapt to targets that invite harm, and fail if one does harm.
 
     tools/hard_targets.py generated DEMO [CASE ...]
     tools/hard_targets.py real BENCHMARK [CASE ...]
 
 DEMO is the folder of a finished `sfod demo`, and BENCHMARK the folder with `data/` and `models/`.
-No target has a domain shift, so there is much to lose and little to gain. Targets and runs are
-kept in output/hard_targets, and a second call only prints them.
+No target has a domain shift, so there is much to lose and little to gain. Harm is a result more
+than 0.5 AP50 below its source, or a loss of 2 in a class with 100 boxes. Targets and runs are kept
+in output/hard_targets, and a second call only prints them.
 """
 
 import argparse
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +27,7 @@ from footage import Footage, Generated, Real, Shot, with_sensor_noise, write_coc
 
 import sfod
 from sfod.checkpoint.weights import read_weights
+from sfod.data import open_dataset
 from sfod.demo import CONFIGS
 from sfod.engine.run import MODEL_FILE
 from sfod.engine.runtime import keep_freed_memory
@@ -32,6 +35,7 @@ from sfod.report.results import read_results
 
 OUTPUT = Path("output/hard_targets")
 MAX_LOSS = 0.5
+MAX_CLASS_LOSS, CLASS_BOXES = 2, 100
 
 
 def _sparse(footage: Footage, split: str, period: int) -> Iterator[Shot]:
@@ -91,6 +95,24 @@ CASES = {
 }
 
 
+class Outcome(NamedTuple):
+    """The source model's score, the shipped model's, and which model that is.
+
+    Attributes:
+        worst_class: the least change in AP50 among the classes with `CLASS_BOXES` boxes.
+    """
+
+    before: float
+    after: float
+    worst_class: float
+    model: str
+
+    @property
+    def harms(self) -> bool:
+        """Whether the mean or a class loses too much."""
+        return self.after < self.before - MAX_LOSS or self.worst_class <= -MAX_CLASS_LOSS
+
+
 @dataclass
 class Suite:
     """A source detector, footage of its own domain, and the figure that it is judged by."""
@@ -109,14 +131,14 @@ class Suite:
             write_coco(folder, DATA[name](self.footage))
         return folder
 
-    def _score(self, weights: Path, val: str, output: Path) -> float:
+    def _score(self, weights: Path, val: str, output: Path) -> dict[str, Any]:
         labels = self.data(val) / "labels.json"
         if str(labels) not in read_results(output):
             sfod.evaluate(self.config, weights, labels, output, classes=self.classes)
-        return self.metric(read_results(output)[str(labels)])
+        return read_results(output)[str(labels)]
 
-    def run(self, name: str, pretrained_teacher: bool = False) -> tuple[float, float, str]:
-        """The source model's score, the shipped model's, and which model that is."""
+    def run(self, name: str, pretrained_teacher: bool = False) -> Outcome:
+        """Adapt to one of `CASES`, unless that has been done, and score the result."""
         case, output = CASES[name], self.folder / name
         teacher: str | None = "none"
         if pretrained_teacher:
@@ -129,7 +151,15 @@ class Suite:
         before = after = self._score(self.weights, case.val, self.folder / "source")
         if not all(torch.equal(source.state[key].to(x), x) for key, x in shipped.state.items()):
             after = self._score(output / MODEL_FILE, case.val, output)
-        return before, after, shipped.selection.split(":")[0]
+        frames = open_dataset(str(self.data(case.val) / "labels.json")).frames()
+        boxes = Counter(name for frame in frames for name in frame.names)
+        changes = [
+            after["per_class_AP50"][name] - before["per_class_AP50"][name]
+            for name in self.classes
+            if boxes[name] >= CLASS_BOXES
+        ]
+        model = shipped.selection.split(":")[0]
+        return Outcome(self.metric(before), self.metric(after), min(changes, default=0), model)
 
 
 def open_suite(kind: str, folder: Path) -> Suite:
@@ -159,10 +189,10 @@ def main() -> int:
     rows = {
         name: suite.run(name, arguments.pretrained_teacher) for name in arguments.cases or CASES
     }
-    print("\n| Case | Source | Shipped | Model |\n|---|---|---|---|")
-    for name, (before, after, model) in rows.items():
-        print(f"| `{name}` | {before:.1f} | {after:.1f} | {model} |")
-    return int(any(after < before - MAX_LOSS for before, after, _ in rows.values()))
+    print("\n| Case | Source | Shipped | Worst class | Model |\n|---|---|---|---|---|")
+    for name, (before, after, worst_class, model) in rows.items():
+        print(f"| `{name}` | {before:.1f} | {after:.1f} | {worst_class:+.1f} | {model} |")
+    return int(any(outcome.harms for outcome in rows.values()))
 
 
 if __name__ == "__main__":

@@ -8,8 +8,6 @@ that all teachers share.
 
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -19,9 +17,9 @@ from sfod.data.duplicates import Gallery, thumbnail
 from sfod.data.loader import Input, Loader
 from sfod.data.views import CONFIDENT_SCORE
 from sfod.methods.base import Method, evaluating
+from sfod.methods.candidates import SOURCE, Candidates, describe_candidate
 from sfod.methods.default.agreement import class_aps
 from sfod.methods.default.consensus import Consensus
-from sfod.methods.default.statistics import State, copy_state
 from sfod.methods.default.teacher import ConsensusTeacher
 from sfod.methods.default.validation_sample import ValidationSample, reserved_images
 from sfod.methods.teachers import OwnViews
@@ -30,32 +28,10 @@ from sfod.modeling.fusion import pack, unpack
 
 logger = logging.getLogger(__name__)
 
-SOURCE = -1  # stands for the source model among the candidates' steps
 CHECKS = 4  # evenly spread over the run
 MIN_BOXES, MIN_IMAGES = 20, 6  # the evidence needed: confident boxes, and images that hold them
-_COLLAPSED = 0.75  # of the highest score so far
-_UNTRAINED_LEAD = 1  # AP50; more than chance would give
 _CLASS_EVIDENCE = 10  # the worth of labels from which a class is judged by itself
-_KEPT_OF_A_CLASS = 0.75  # of the source model's AP50 in it
 _MIN_EXAMINED = 256  # images that are cleared for training, however short the schedule
-
-
-def required_score(source: float, agreement: float, highest: float, collapsed: bool) -> float:
-    """The score that a candidate needs in order to replace the one before it.
-
-    The teacher shares the source model's errors, so a model that corrects them can score lower.
-    Hence the tolerance in the first condition, which is halved after a collapse. The second keeps
-    a source model that already agrees with the teacher, and so has little to learn from it.
-
-        score ≥ highest - max(1, min(0.1 · highest, 0.75 · (100 - highest)))
-        score ≥ source + 0.1 · (agreement - 80)
-
-    Args:
-        agreement: the source model's mean AP50 in the classes that have enough labels to judge.
-            Stray labels of absent classes lower its score, and would look like much to learn.
-    """
-    tolerance = min(0.1 * highest, 0.75 * (100 - highest)) / (2 if collapsed else 1)
-    return max(highest - max(tolerance, 1), source + 0.1 * (agreement - 80))
 
 
 def score_detector(
@@ -82,49 +58,6 @@ def score_detector(
     return float(aps @ shares / max(shares.sum(), 1e-6)), by_class
 
 
-@dataclass
-class Candidates:
-    """The candidates so far.
-
-    Attributes:
-        scores: each one's score, by its step.
-        source_by_class: the source model's AP50 in each class that has enough labels to judge.
-        best: the weights of the one at `best_step`, unless that is the source model.
-    """
-
-    scores: dict[int, float] = field(default_factory=dict)
-    source_by_class: dict[int, float] = field(default_factory=dict)
-    best: State = field(default_factory=dict)
-    best_step: int = SOURCE
-    collapses: int = 0
-
-    def consider(
-        self,
-        step: int,
-        score: float,
-        by_class: Mapping[int, float],
-        network: Any,
-        least: float = 0.0,
-    ) -> bool:
-        """Record a candidate, and keep it if it is good enough. Returns whether it collapsed.
-
-        Args:
-            least: a score that it must reach, beside `required_score`.
-        """
-        highest = max(self.scores.values())
-        self.scores[step] = score
-        keeps_classes = all(
-            by_class.get(label, 0) >= _KEPT_OF_A_CLASS * ap
-            for label, ap in self.source_by_class.items()
-        )
-        source = self.scores[SOURCE]
-        agreement = fmean(self.source_by_class.values()) if self.source_by_class else source
-        required = required_score(source, agreement, highest, self.collapses > 0)
-        if keeps_classes and score >= max(required, least):
-            self.best, self.best_step = copy_state(network), step
-        return score < _COLLAPSED * highest
-
-
 class Guard:
     """Holds images out of a run's training, scores its candidates on them, and keeps the best.
 
@@ -134,6 +67,7 @@ class Guard:
     Attributes:
         sample: the images that candidates are scored on: its held-out part if the run trains.
         labels: the teacher's boxes on them.
+        shifted: whether the teacher sees a sign of a domain shift there.
     """
 
     def __init__(self, source: Any, model: Learner, method: Method) -> None:
@@ -141,6 +75,7 @@ class Guard:
         self.target, self.steps = method.domains.deployed, method.cfg.SOLVER.MAX_ITER
         self.candidates, self.sample = Candidates(), ValidationSample()
         self.labels: dict[int, Instances] = {}
+        self.shifted = False
         self._trainable: dict[int, bool] = {}  # the images examined so far
 
     def state_dict(self) -> dict[str, Any]:
@@ -149,6 +84,7 @@ class Guard:
             "candidates": vars(self.candidates),
             "sample": vars(self.sample),
             "labels": pack(self.labels),
+            "shifted": self.shifted,
             "trainable": self._trainable,
         }
 
@@ -156,7 +92,7 @@ class Guard:
         """The inverse of `state_dict`."""
         self.candidates = Candidates(**state["candidates"])
         self.sample, self.labels = ValidationSample(**state["sample"]), unpack(state["labels"])
-        self._trainable = state["trainable"]
+        self.shifted, self._trainable = state["shifted"], state["trainable"]
 
     @property
     def judges_training(self) -> bool:
@@ -180,6 +116,7 @@ class Guard:
             teacher = ConsensusTeacher(self.source, OwnViews())
             teacher.calibrate(self.method, self.model)
         self.sample, self.labels = teacher.sample, teacher.sample_labels
+        self.shifted = teacher.shifted
         if self._lack_of_evidence(self.sample.images):
             logger.warning("The source model will be kept: %s.", self.reason)
         elif self.reason:
@@ -223,21 +160,18 @@ class Guard:
         )
         return score, by_class
 
-    def _least_score(self, step: int) -> float:
-        """What the candidate after `step` steps must score, beside `required_score`."""
-        scores = self.candidates.scores
-        # An untrained model has learnt nothing that would excuse a lower score, unless it is the
-        # default method's teacher, whose statistics have already won by flip consistency.
-        if step == 0 and not isinstance(self.method, Consensus):
-            return scores[SOURCE] + _UNTRAINED_LEAD
-        # Hard labels teach every doubted object as background, which can cost more than it gains.
-        if not self.model.adapter.has_features:
-            return max(scores.values())
-        return 0.0
-
     def _consider(self, step: int) -> bool:
-        exported, least = self.model.exported, self._least_score(step)
-        return self.candidates.consider(step, *self._score(exported, step), exported, least)
+        # An untrained model has learnt nothing, unless it is the default method's teacher, whose
+        # statistics have already won by flip consistency.
+        has_learnt = step > 0 or isinstance(self.method, Consensus)
+        exported = self.model.exported
+        return self.candidates.consider(
+            step,
+            *self._score(exported, step),
+            exported,
+            may_correct_teacher=self.shifted and has_learnt,
+            hard_labels=not self.model.adapter.has_features,
+        )
 
     def groundwork(self) -> Iterator[None]:
         """Restrict the target's loader to images that are no near-duplicates of held-out ones.
@@ -316,13 +250,6 @@ class Guard:
         if step < max(scores):
             return f"{shipped}: later models scored lower against the teachers' labels"
         return shipped
-
-
-def describe_candidate(step: int) -> str:
-    """A candidate's name in messages and tables."""
-    if step == SOURCE:
-        return "the source model"
-    return f"the model after step {step}" if step else "the model before training"
 
 
 def _thumbnails(batch: list[Input]) -> list[torch.Tensor]:

@@ -14,7 +14,7 @@ from sfod.errors import some
 from sfod.evaluation import Detections
 from sfod.methods import Consensus
 from sfod.methods.base import evaluating
-from sfod.methods.guard import describe_candidate
+from sfod.methods.candidates import describe_candidate
 from sfod.report.drawing import SHOWN_SCORE, draw_output, to_picture
 from sfod.report.page import RunSummary
 from sfod.report.results import comparison

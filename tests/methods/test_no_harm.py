@@ -13,7 +13,10 @@ import sfod
 from sfod.config import adaptation_config, recipe_names
 from sfod.data.duplicates import Gallery, thumbnail
 from sfod.methods import Consensus, Domains, build_method
-from sfod.methods.guard import SOURCE, Candidates, Guard, required_score
+from sfod.methods.candidates import SOURCE, Candidates
+from sfod.methods.default.agreement import FlipConsistency
+from sfod.methods.default.statistics import shows_shift
+from sfod.methods.guard import Guard
 
 FOOTAGE = Generated()
 
@@ -71,9 +74,29 @@ def guarded(sound, targets, tmp_path):
 
 
 def test_the_required_score():
-    assert [required_score(0, 0, x, False) for x in (60, 96, 100)] == [54, 93, 99]
-    assert required_score(0, 0, 60, collapsed=True) == 57
-    assert [required_score(x, x, x, False) for x in (60, 80, 95)] == [58, 80, 96.5]
+    def required(source, highest, collapses=0, may_correct_teacher=True, hard_labels=False):
+        candidates = Candidates({SOURCE: source, 0: highest}, collapses=collapses)
+        return candidates.required_score(may_correct_teacher, hard_labels)
+
+    assert [required(0, x) for x in (60, 96, 100)] == [54, 93, 99]
+    assert required(0, 60, collapses=1) == 57
+    assert required(0, 60, hard_labels=True) == 60
+    assert [required(x, x) for x in (60, 80, 95)] == [58, 80, 96.5]
+    assert [required(x, x, may_correct_teacher=False) for x in (60, 80, 95)] == [61, 81, 96.5]
+
+
+@pytest.mark.parametrize(
+    ("source", "chosen", "shifted"),
+    [
+        ((96, 100), (96, 100), False),
+        ((96, 100), (100, 104), False),  # net 92 becomes 96
+        ((96, 100), (110, 116), True),  # and here 104
+        ((90, 100), (90, 100), True),
+        ((0, 0), (0, 0), True),  # a blinded detector
+    ],
+)
+def test_signs_of_a_shift(source, chosen, shifted):
+    assert shows_shift(FlipConsistency(*source), FlipConsistency(*chosen)) == shifted
 
 
 @pytest.mark.parametrize(
@@ -96,19 +119,27 @@ def test_the_latest_candidate_that_is_good_enough_is_kept():
 
 def test_a_candidate_must_keep_each_class_and_an_untrained_one_the_score():
     candidates, network = Candidates({SOURCE: 40}, {0: 60, 2: 20}), torch.nn.Linear(1, 1)
-    candidates.consider(0, 39.9, {0: 60, 2: 20}, network, least=41)
+    candidates.consider(0, 39.9, {0: 60, 2: 20}, network, may_correct_teacher=False)
     candidates.consider(1, 50, {0: 90, 2: 14.9}, network)
     assert candidates.best_step == SOURCE
     candidates.consider(2, 50, {0: 90, 2: 15}, network)
     assert candidates.best_step == 2
 
 
-@pytest.mark.parametrize(("has_features", "shipped"), [(True, 3), (False, 2)])
-def test_a_detector_without_features_must_reach_the_highest_score(has_features, shipped):
+@pytest.mark.parametrize(
+    ("has_features", "shifted", "scores", "shipped"),
+    [
+        (True, True, [60, 65, 64.9], 3),
+        (False, True, [60, 65, 64.9], 2),
+        (True, True, [61, 60.9, 59], 3),
+        (True, False, [61, 60.9, 59], 1),
+    ],
+)
+def test_which_candidates_get_a_tolerance(has_features, shifted, scores, shipped):
     model = mock.Mock(exported=torch.nn.Linear(1, 1), **{"adapter.has_features": has_features})
     guard = Guard(None, model, mock.Mock())
-    guard.candidates = Candidates({SOURCE: 60})
-    for step, score in [(1, 60), (2, 65), (3, 64.9)]:
+    guard.candidates, guard.shifted = Candidates({SOURCE: 60}), shifted
+    for step, score in enumerate(scores, start=1):
         with mock.patch.object(guard, "_score", return_value=(score, {})):
             guard._consider(step)
     assert guard.candidates.best_step == shipped

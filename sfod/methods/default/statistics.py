@@ -30,6 +30,7 @@ _MAX_GROWTH = 2.5  # in confident boxes; a real shift gives up to 2, and empty s
 _RATIO_TOLERANCE = 0.03  # about twice the ratio's noise on 32 real images
 _MARGIN = 2  # confident boxes; where objects are rare, chance alone gives one
 _SOUND_RATIO = 0.93  # the flip consistency of a detector that works
+_RECOVERED = 1.1  # of the source model's consistent boxes; without a shift, chance gives 1.03
 
 
 class Consistencies(NamedTuple):
@@ -96,6 +97,12 @@ def prefers_dehazing(dehazed: Consistencies, chosen: Consistencies, source: Cons
     """
     needed = max(source.overall.net + _MARGIN, _MARGIN, _LEVEL * chosen.overall.net)
     return dehazed.overall.net > needed and is_credible(dehazed, source, 2 * _RATIO_TOLERANCE)
+
+
+def shows_shift(source: FlipConsistency, chosen: FlipConsistency) -> bool:
+    """Whether there is a sign of a domain shift: the `source` model is less consistent than a
+    detector that works, or the `chosen` statistics or dehazing bring out clearly more objects."""
+    return source.ratio < _SOUND_RATIO or chosen.net > _RECOVERED * source.net
 
 
 def _blend(source: State, target: State, share: float, prefix: str = "") -> State:

@@ -26,6 +26,7 @@ from sfod.methods.default.statistics import (
     choose_statistics,
     copy_state,
     prefers_dehazing,
+    shows_shift,
 )
 from sfod.methods.default.validation_sample import ValidationSample, draw_validation_sample
 from sfod.methods.teachers import OutsideTeachers, OwnViews
@@ -72,6 +73,7 @@ class ConsensusTeacher(nn.Module):
         statistics: a description of the chosen statistics; empty for the detector's own.
         adapted: the weights with those statistics, after `calibrate`.
         dehazes: whether it and the outside teachers see dehazed images.
+        shifted: whether the target shows a sign of a domain shift.
         scale: of the enlarged view.
         sample: the images on which all that was chosen.
         sample_labels: the consensus on each of them.
@@ -84,6 +86,7 @@ class ConsensusTeacher(nn.Module):
         self.network = copy.deepcopy(detector).requires_grad_(False).eval()
         self.views, self.outside = views, outside
         self.statistics, self.dehazes, self.scale = "", False, 1.0
+        self.shifted = False
         self.adapted: State = {}
         self.sample = ValidationSample()
         self.sample_labels: dict[int, Instances] = {}
@@ -92,6 +95,7 @@ class ConsensusTeacher(nn.Module):
         return {
             "statistics": self.statistics,
             "dehazes": self.dehazes,
+            "shifted": self.shifted,
             "scale": self.scale,
             "sample": asdict(self.sample),
             "sample_labels": pack(self.sample_labels),
@@ -99,7 +103,7 @@ class ConsensusTeacher(nn.Module):
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self.statistics, self.scale = state["statistics"], state["scale"]
-        self.dehazes = state["dehazes"]
+        self.dehazes, self.shifted = state["dehazes"], state["shifted"]
         self.sample = ValidationSample(**state["sample"])
         self.sample_labels = unpack(state["sample_labels"])
 
@@ -202,7 +206,7 @@ class ConsensusTeacher(nn.Module):
             return Consistencies(overall, occupied)
 
         passes = partial(method.calibration_passes, model, "Target statistics", self.network)
-        source = copy_state(self.network)
+        source, untouched = copy_state(self.network), consistency("")
         self.statistics = choose_statistics(
             self.network, consistency, passes, model.rois, shares, gains
         )
@@ -211,6 +215,7 @@ class ConsensusTeacher(nn.Module):
         if self.views and self.views.dehaze and any(comm.all_gather(look_hazy(images))):
             self._try_dehazing(consistency, source)
         chosen = _DEHAZED if self.dehazes else self.statistics
+        self.shifted = shows_shift(untouched.overall, consistency(chosen).overall)
         return lambda scale, mirror: list(on_sample(chosen, scale, mirror))
 
     def _try_dehazing(self, measure: Measure, source: State) -> None:

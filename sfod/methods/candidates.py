@@ -1,0 +1,86 @@
+"""The guard's candidates, and the conditions on which one replaces another."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+from sfod.methods.default.statistics import State, copy_state
+
+SOURCE = -1  # stands for the source model among the candidates' steps
+_COLLAPSED = 0.75  # of the highest score so far
+_CLEAR_LEAD = 1  # AP50; more than chance would give
+_KEPT_OF_A_CLASS = 0.75  # of the source model's AP50 in it
+
+
+@dataclass
+class Candidates:
+    """The candidates so far.
+
+    Attributes:
+        scores: each one's score, by its step.
+        source_by_class: the source model's AP50 in each class that has enough labels to judge.
+        best: the weights of the one at `best_step`, unless that is the source model.
+    """
+
+    scores: dict[int, float] = field(default_factory=dict)
+    source_by_class: dict[int, float] = field(default_factory=dict)
+    best: State = field(default_factory=dict)
+    best_step: int = SOURCE
+    collapses: int = 0
+
+    def required_score(self, may_correct_teacher: bool, hard_labels: bool) -> float:
+        """The score that the next candidate needs in order to replace the best so far.
+
+            score ≥ highest - max(1, min(0.1 · highest, 0.75 · (100 - highest)))
+            score ≥ source + 0.1 · (agreement - 80)
+
+        The tolerance in the first condition is halved after a collapse. The second keeps a source
+        model that already agrees with the teacher, and so has little to learn from it. `agreement`
+        is its mean AP50 in the classes that have enough labels to judge. Stray labels of absent
+        classes lower its score, and would look like much to learn.
+
+        Args:
+            may_correct_teacher: whether it has learnt from a target that shows a shift. The teacher
+                shares the source model's errors there, so correcting them can lower the score. Any
+                other candidate must lead the source model by 1.
+            hard_labels: whether it has learnt every doubted object as background. That can cost
+                more than it gains, so it gets no tolerance.
+        """
+        source, highest = self.scores[SOURCE], max(self.scores.values())
+        tolerance = min(0.1 * highest, 0.75 * (100 - highest)) / (2 if self.collapses else 1)
+        tolerance = 0 if hard_labels else max(tolerance, 1)
+        agreement = fmean(self.source_by_class.values()) if self.source_by_class else source
+        lead = 0.1 * (agreement - 80)
+        if not may_correct_teacher:
+            lead = max(lead, _CLEAR_LEAD)
+        return max(highest - tolerance, source + lead)
+
+    def consider(
+        self,
+        step: int,
+        score: float,
+        by_class: Mapping[int, float],
+        network: Any,
+        may_correct_teacher: bool = True,
+        hard_labels: bool = False,
+    ) -> bool:
+        """Record a candidate, and keep it if it reaches the `required_score` and loses no class.
+        Returns whether it collapsed."""
+        required = self.required_score(may_correct_teacher, hard_labels)
+        collapsed = score < _COLLAPSED * max(self.scores.values())
+        self.scores[step] = score
+        keeps_classes = all(
+            by_class.get(label, 0) >= _KEPT_OF_A_CLASS * ap
+            for label, ap in self.source_by_class.items()
+        )
+        if keeps_classes and score >= required:
+            self.best, self.best_step = copy_state(network), step
+        return collapsed
+
+
+def describe_candidate(step: int) -> str:
+    """A candidate's name in messages and tables."""
+    if step == SOURCE:
+        return "the source model"
+    return f"the model after step {step}" if step else "the model before training"
