@@ -30,6 +30,7 @@ def take_trial_step(device: str, precision: str) -> None:
             method.check(learner)
             updater = Updater(cfg, learner, method)
             method.prepare(learner, {})
+            method.pretrain(learner)
             list(method.groundwork(learner))
             with EventStorage():
                 losses, _ = updater(next(method.batches(0)), 0)

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from torch import Tensor
 
 from sfod.checkpoint.resume import RESUME_FILE
 from sfod.checkpoint.serialization import read_file, save_file
+from sfod.config import shipped_value
 from sfod.engine.alarms import Alarms
 from sfod.engine.hooks import HookRunner
 from sfod.engine.runtime import limit_kept_memory
@@ -28,6 +28,7 @@ from sfod.methods import Guard, Method
 from sfod.methods.base import evaluating
 from sfod.modeling import Learner
 from sfod.progress import track
+from sfod.registry import enabled
 
 logger = logging.getLogger(__name__)
 
@@ -102,19 +103,36 @@ class Trainer:
         """Step until `SOLVER.MAX_ITER`, rolling back at half the rate when training diverges."""
         with self._stopping_on_signals(), EventStorage(self.step) as storage:
             finished = self.step >= self.cfg.SOLVER.MAX_ITER
+            in_vain = self._steps_are_in_vain()
             if not finished:
-                self._lay_groundwork()
+                if self.guard:
+                    self._work_through(self.guard.groundwork())
+                self.method.pretrain(self.model)
+                if not in_vain:
+                    self._work_through(self.method.groundwork(self.model))
             if self.guard and self.step == 0:
                 self.guard.start()
             if self.step == 0 or not finished:
                 self.save()  # a roll-back needs the groundwork and the guard's scores
             if finished:
                 return
+            if in_vain:
+                logger.warning("Not training. Set SOLVER.MAX_ITER to train all the same.")
+                return
             if not all(group for loader in self.method.domains.loaders for group in loader.groups):
                 logger.warning("Not training: every image is a near-duplicate of a held-out one.")
                 return
             with self.hooks.training(storage, self.step):
                 self._train_with_rollbacks(storage)
+
+    def _steps_are_in_vain(self) -> bool:
+        """Whether the guard would ship no trained model, and the user has asked for no steps: the
+        schedule is the recipe's own, and nothing looks at the model on the way."""
+        cfg = self.cfg
+        own_schedule = 0 < cfg.SFOD.EPOCHS == shipped_value(cfg, "SFOD.EPOCHS")
+        watched = cfg.SFOD.KEEP_PERIOD or cfg.TEST.EVAL_PERIOD or enabled(cfg.SFOD.HOOKS)
+        unjudged = self.guard is not None and not self.guard.judges_training
+        return unjudged and own_schedule and not watched
 
     def _train_with_rollbacks(self, storage: EventStorage) -> None:
         for _ in range(_ROLLBACKS):
@@ -139,10 +157,9 @@ class Trainer:
             return flag
         return bool(all_sum(torch.tensor(int(flag), device=self.model.device)))
 
-    def _lay_groundwork(self) -> None:
+    def _work_through(self, groundwork: Iterator[None]) -> None:
         saved = time.monotonic()
-        held_out = self.guard.groundwork() if self.guard else ()
-        for _ in chain(held_out, self.method.groundwork(self.model)):
+        for _ in groundwork:
             stop = self._any(self._stop)
             if stop or self._any(time.monotonic() - saved > _SAVE_SECONDS):
                 self.save()

@@ -101,8 +101,12 @@ class Method(nn.Module):
             model.reset_teacher()
         model.prepare(partial(self.calibration_passes, model, "Mean image"))
 
+    def pretrain(self, model: Learner) -> None:
+        """After `prepare`, once the guard has held its images out: teach the model without steps.
+        A resumed run calls it again, so it must remember having done so."""
+
     def groundwork(self, model: Learner) -> Iterator[None]:
-        """Long work after `prepare`. The run may be saved and stopped wherever this yields, and
+        """Long work that the steps need. The run may be saved and stopped wherever this yields, and
         calls it again on resuming, so it must keep its progress in the method's state."""
         yield from ()
 

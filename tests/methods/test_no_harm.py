@@ -12,11 +12,13 @@ from support import TINY, changed, results_of, run, tasks_of, trained_of, weight
 import sfod
 from sfod.config import adaptation_config, recipe_names
 from sfod.data.duplicates import Gallery, thumbnail
+from sfod.engine.updater import Updater
 from sfod.methods import Consensus, Domains, build_method
 from sfod.methods.candidates import SOURCE, Candidates
 from sfod.methods.default.agreement import FlipConsistency
 from sfod.methods.default.statistics import shows_shift
 from sfod.methods.guard import Guard
+from sfod.modeling.fusion import unpack
 
 FOOTAGE = Generated()
 
@@ -201,6 +203,18 @@ def test_images_without_objects_change_nothing(guarded, sound, capsys):
         "too few objects" in selection
         and "The source model will be kept" in capsys.readouterr().out
     )
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps"),
+    [([], 0), (SHORT, 8), (["SFOD.KEEP_PERIOD", 4], 100)],
+)
+def test_steps_that_cannot_ship_are_taken_only_on_request(guarded, settings, steps):
+    with mock.patch.object(Updater, "__call__", return_value=({}, [])):
+        folder, _ = guarded("empty", *settings)
+    state = torch.load(folder / "resume.pth")
+    assert state["step"] == steps
+    assert bool(unpack(state["method"]["_extra_state"]["labels"])) == bool(steps)
 
 
 @pytest.mark.parametrize("method", ["default", "mean_teacher", "soap"])

@@ -23,6 +23,7 @@ from sfod.registry import METHODS, TEACHERS, enabled
 _MAX_EPOCHS = 4  # a longer schedule lowers the learning rate, so that few images teach little
 _MIN_IMAGES = 256  # that are labelled, however short the schedule
 _LABELLED_EPOCHS = 10  # over the images with true labels, in at most half of the schedule
+_UNDOING_HAZE = "first stages that have learnt to undo haze"
 
 
 @METHODS.register("consensus")
@@ -44,7 +45,7 @@ class Consensus(Method):
 
     Attributes:
         labels: the consensus on each image that may train, by its index in the target.
-        undoes_haze: whether the student's first stages learn to undo haze. `groundwork` sets it.
+        undoes_haze: whether the student's first stages learn to undo haze. `pretrain` sets it.
     """
 
     teacher: ConsensusTeacher
@@ -120,8 +121,22 @@ class Consensus(Method):
     def adapt_statistics(self, model: Learner) -> None:
         model.student.load_state_dict(self.teacher.adapted)
 
-    def _learn_dehazing(self, model: Learner, indices: list[int]) -> None:
-        """Start again from the source model, and teach its first stages on those images."""
+    @property
+    def images_needed(self) -> int:
+        return max(round(self.breadth * self.images_shown), min(self.images_shown, _MIN_IMAGES))
+
+    def _training_images(self) -> list[int]:
+        target = self.domains.deployed
+        trainable = set(target.groups[0])
+        return [index for index in target.order if index in trainable][: self.images_needed]
+
+    def pretrain(self, model: Learner) -> None:
+        """In haze, start again from the source model, and teach its first stages to undo it."""
+        hazy = self.teacher.dehazes and self.cfg.SFOD.NORM.BLEND > 0
+        self.undoes_haze = hazy and can_learn_dehazing(model.student)
+        indices = self._training_images()[: self.cfg.SFOD.SURVEY_IMAGES]
+        if not (self.undoes_haze and indices) or self.teacher.statistics == _UNDOING_HAZE:
+            return
         records = chain(*self.domains.deployed.readable(indices, self.pass_size))
         images = [record["image"].to(model.device) for record in records]
         model.student.load_state_dict(self.teacher.network.state_dict())
@@ -129,20 +144,11 @@ class Consensus(Method):
             learn_dehazing(model.student, model.adapter, images)
         model.reset_teacher()
         model.reset_head_targets()
-        self.teacher.statistics = "first stages that have learnt to undo haze"
-
-    @property
-    def images_needed(self) -> int:
-        return max(round(self.breadth * self.images_shown), min(self.images_shown, _MIN_IMAGES))
+        self.teacher.statistics = _UNDOING_HAZE
 
     def groundwork(self, model: Learner) -> Iterator[None]:
         target, label = self.domains.deployed, partial(self.teacher.label, model)
-        trainable = set(target.groups[0])
-        wanted = [index for index in target.order if index in trainable][: self.images_needed]
-        hazy = self.teacher.dehazes and self.cfg.SFOD.NORM.BLEND > 0
-        self.undoes_haze = hazy and can_learn_dehazing(model.student)
-        if self.undoes_haze and wanted and not self.labels:  # a run with labels is past this step
-            self._learn_dehazing(model, wanted[: self.cfg.SFOD.SURVEY_IMAGES])
+        wanted = self._training_images()
         known = self.teacher.sample_labels
         self.labels.update({index: known[index] for index in wanted if index in known})
         missing = [index for index in wanted if index not in self.labels]
