@@ -29,7 +29,7 @@ from sfod.modeling.layers import layers_of
 from sfod.progress import track
 
 _STAGES = ("stem", "res2", "res3")
-_CROPS_PER_IMAGE = 10
+_CROPS_PER_IMAGE = 30
 _BATCH_SIZE = 4  # one varied crop, and three hazy ones
 _DEHAZED_FRACTION = 0.25  # of the images in `dehaze_some`
 _MAX_ENLARGEMENT = 3
