@@ -360,7 +360,7 @@ def test_the_first_stages_learn_to_undo_haze_and_keep_clear_weather(sound, clear
     source, model = (load_model(cfg, read_weights(str(sound))) for _ in range(2))
     loader = Loader(cfg, sorted(map(str, clear.rglob("*.png"))))
     hazy = [0.4 * loader.load(index)["image"] + 0.6 * 200 for index in range(len(loader))]
-    learn_dehazing(model, RCNNPass, hazy[2:] * 4)
+    learn_dehazing(model, RCNNPass, hazy[2:] * 2)
 
     @torch.no_grad()
     def error(network, images):

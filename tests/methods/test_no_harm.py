@@ -196,6 +196,15 @@ def test_without_the_guard_those_cameras_lose(guarded, targets):
     assert result["AP50"] < result["source"]["AP50"] - 2
 
 
+@pytest.mark.parametrize(("target", "shifted"), [("clear", False), ("fog", True)])
+def test_the_guard_sees_a_shift_in_fog_and_remembers_it(guarded, target, shifted, monkeypatch):
+    # This small detector has a flip ratio of only 0.89 on its own domain.
+    monkeypatch.setattr("sfod.methods.default.statistics._SOUND_RATIO", 0.85)
+    for resume in ([], ["--resume"]):
+        folder, _ = guarded(target, "SOLVER.MAX_ITER", 0, *resume)
+        assert torch.load(folder / "resume.pth")["guard"]["shifted"] == shifted
+
+
 def test_images_without_objects_change_nothing(guarded, sound, capsys):
     folder, selection = guarded("empty", *SHORT)
     assert not changed(weights_of(sound), weights_of(folder))
