@@ -143,6 +143,7 @@ def experiments(models: Path) -> dict[str, Experiment]:
             **{f"no_teacher:{n}": on(overrides={"SEED": n}) for n in (1, 2)},
             **{name: on(overrides=overrides) for name, overrides in ABLATIONS.items()},
             **{name: on(name, short | {"SFOD.GUARD": False}) for name, short in RECIPES.items()},
+            "soap_after_statistics": on("soap", {"SFOD.NORM.BLEND": 1.0, "SFOD.GUARD": False}),
             "folded": on(teacher=None, folded=True),
             "30_labels": on(teacher=None, labelled=30),
             "30_labels_alone": on("source", _FINE_TUNING, labelled=30),

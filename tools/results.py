@@ -34,7 +34,7 @@ TABLES = [
         "mixed",
         *ABLATIONS,
     ],
-    list(RECIPES),
+    [*RECIPES, "soap_after_statistics"],
     [f"da_faster:{kept}" for kept in DA_FASTER],
 ]
 
