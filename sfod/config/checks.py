@@ -32,6 +32,7 @@ _RANGES = {
     **{f"SFOD.LR_FACTORS.{x}": (0, None) for x in ("stem", "res2", "res3", "res4", "res5")},
     "SFOD.EMA": (0, 1),
     "SFOD.EMA_PERIOD": (1, None),
+    "SFOD.START_FRACTION": (0, 1),
     "SFOD.NORM.BLEND": (0, 1),
     "SFOD.SURVEY_IMAGES": (1, None),
     "SFOD.ACCUMULATE": (1, None),
@@ -90,7 +91,7 @@ _ADVICE = {
 TRAINING_KEYS = (
     *(f"SOLVER.{key}" for key in _SOLVER_KEYS.split() if key not in ("MAX_ITER", "IMS_PER_BATCH")),
     *(f"SFOD.{key}" for key in ("EMA", "VIEWS", "LABELER", "OPTIMIZER", "SCOPE", "FROZEN")),
-    *("SFOD.EPOCHS", "SFOD.LR_FACTORS"),
+    *("SFOD.EPOCHS", "SFOD.LR_FACTORS", "SFOD.START_FRACTION"),
 )
 
 # All that a command reads if it only runs a model.
@@ -261,7 +262,8 @@ def _without_effect(cfg: CfgNode) -> Iterator[tuple[tuple[str, ...], str]]:
         keys = tuple(f"SOLVER.CLIP_GRADIENTS.{x}" for x in ("CLIP_TYPE", "CLIP_VALUE", "NORM_TYPE"))
         yield keys, "SOLVER.CLIP_GRADIENTS.ENABLED is False"
     if not 0 < sfod.EMA < 1:
-        yield ("SFOD.EMA_PERIOD", "SFOD.TEACHERS.ema"), f"SFOD.EMA is {sfod.EMA:g}"
+        keys = ("SFOD.EMA_PERIOD", "SFOD.START_FRACTION", "SFOD.TEACHERS.ema")
+        yield keys, f"SFOD.EMA is {sfod.EMA:g}"
     if sfod.NORM.BLEND > 0 and not sfod.TARGET:
         yield ("SFOD.NORM.BLEND",), "SFOD.TARGET is empty"
     methods = enabled(sfod.METHOD)

@@ -57,7 +57,8 @@ def add_sfod_config(cfg: CfgNode) -> None:
     # What trains besides LAYERS: "all", "backbone" (everything but the heads), "norm" (scales
     # and shifts) or "none".
     sfod.SCOPE = "all"
-    # What never trains: stages (stem, res2 to res5), or prefixes of parameter names.
+    # What never trains: stages (stem, res2 to res5), "class_scores" for a detector's layers that
+    # give them, or prefixes of parameter names.
     sfod.FROZEN = []
     # A factor on the learning rate of each of the backbone's stages.
     sfod.LR_FACTORS = CfgNode(dict.fromkeys(["stem", "res2", "res3", "res4", "res5"], 1.0))
@@ -65,6 +66,9 @@ def add_sfod_config(cfg: CfgNode) -> None:
     # is exported. 0: no separate teacher. 1: a fixed teacher, and the student is exported.
     sfod.EMA = 0.0
     sfod.EMA_PERIOD = 1
+    # Weight interpolation, as in WiSE-FT (Wortsman et al., 2022):
+    # teacher = START_FRACTION · starting weights + (1 - START_FRACTION) · the student's EMA.
+    sfod.START_FRACTION = 0.0
     # RoIs per image that the losses see. 0: MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE.
     sfod.ROIS = 0
     # How many COMMITTEE_VIEWS of each image a loss such as SENTRY's compares.

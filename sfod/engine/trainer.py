@@ -108,6 +108,7 @@ class Trainer:
                 if self.guard:
                     self._work_through(self.guard.groundwork())
                 self.method.pretrain(self.model)
+                self.updater.skip_idle_parameters()
                 if not in_vain:
                     self._work_through(self.method.groundwork(self.model))
             if self.guard and self.step == 0:

@@ -91,6 +91,13 @@ class Updater:
         self.damping = state["damping"]
         self.loss_scale = min(self.loss_scale, state["loss_scale"])
 
+    def skip_idle_parameters(self) -> None:
+        """Spare the backward pass through the parameters whose learning rate is 0."""
+        groups = [(x["params"], rate) for x, rate in zip(self._groups, self.rates)]
+        if any(parameters and rate > 0 for parameters, rate in groups):
+            for parameter in (x for parameters, rate in groups if rate == 0 for x in parameters):
+                parameter.requires_grad_(False)
+
     def restart(self, damping: float) -> None:
         """Forget the optimisers' momentum, and multiply every learning rate by `damping`."""
         self.damping *= damping

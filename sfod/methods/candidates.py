@@ -29,7 +29,7 @@ class Candidates:
     best_step: int = SOURCE
     collapses: int = 0
 
-    def required_score(self, may_correct_teacher: bool, hard_labels: bool) -> float:
+    def required_score(self, may_correct_teacher: bool) -> float:
         """The score that the next candidate needs in order to replace the best so far.
 
             score ≥ highest - max(1, min(0.1 · highest, 0.75 · (100 - highest)))
@@ -44,17 +44,14 @@ class Candidates:
             may_correct_teacher: whether it has learnt from a target that shows a shift. The teacher
                 shares the source model's errors there, so correcting them can lower the score. Any
                 other candidate must lead the source model by 1.
-            hard_labels: whether it has learnt every doubted object as background. That can cost
-                more than it gains, so it gets no tolerance.
         """
         source, highest = self.scores[SOURCE], max(self.scores.values())
         tolerance = min(0.1 * highest, 0.75 * (100 - highest)) / (2 if self.collapses else 1)
-        tolerance = 0 if hard_labels else max(tolerance, 1)
         agreement = fmean(self.source_by_class.values()) if self.source_by_class else source
         lead = 0.1 * (agreement - 80)
         if not may_correct_teacher:
             lead = max(lead, _CLEAR_LEAD)
-        return max(highest - tolerance, source + lead)
+        return max(highest - max(tolerance, 1), source + lead)
 
     def consider(
         self,
@@ -63,11 +60,10 @@ class Candidates:
         by_class: Mapping[int, float],
         network: Any,
         may_correct_teacher: bool = True,
-        hard_labels: bool = False,
     ) -> bool:
         """Record a candidate, and keep it if it reaches the `required_score` and loses no class.
         Returns whether it collapsed."""
-        required = self.required_score(may_correct_teacher, hard_labels)
+        required = self.required_score(may_correct_teacher)
         collapsed = score < _COLLAPSED * max(self.scores.values())
         self.scores[step] = score
         keeps_classes = all(

@@ -170,7 +170,6 @@ class Guard:
             *self._score(exported, step),
             exported,
             may_correct_teacher=self.shifted and has_learnt,
-            hard_labels=not self.model.adapter.has_features,
         )
 
     def groundwork(self) -> Iterator[None]:

@@ -6,7 +6,14 @@ from typing import Any
 from torch import nn
 
 from sfod.errors import SfodError
-from sfod.modeling.adapters.parts import STAGES, backbone_of, stage_parameters, stages
+from sfod.modeling.adapters.parts import (
+    CLASS_SCORES,
+    STAGES,
+    backbone_of,
+    class_score_parameters,
+    stage_parameters,
+    stages,
+)
 from sfod.modeling.norms.batch_norm import NORM_LAYERS
 
 
@@ -19,8 +26,10 @@ def apply_scope(
     """
     names = [name for name, _ in model.named_parameters()]
     still = {p for name in frozen if name in stages(model) for p in stage_parameters(model, name)}
+    if CLASS_SCORES in frozen:
+        still.update(class_score_parameters(model))
     for prefix in frozen:
-        if prefix not in STAGES and not any(name.startswith(prefix) for name in names):
+        if prefix not in (*STAGES, CLASS_SCORES) and not any(x.startswith(prefix) for x in names):
             tops = ", ".join(dict.fromkeys(".".join(name.split(".")[:2]) for name in names))
             raise SfodError(f"SFOD.FROZEN names '{prefix}', but parameters start with: {tops}.")
     norms = {p for m in model.modules() if isinstance(m, NORM_LAYERS) for p in m.parameters(False)}

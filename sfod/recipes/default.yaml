@@ -30,17 +30,23 @@ SFOD:
 SOLVER: {BASE_LR: 0.0001, MAX_ITER: 600, WARMUP_ITERS: 10, LR_SCHEDULER_NAME: WarmupCosineLR}
 TASKS:
   detection:
-    # Such a detector learns by its own losses, which take only hard labels. Its heads stay as they
-    # are, so that they keep the classes that the target never shows.
+    # Such a detector learns by its own losses, which take only hard labels.
     WITHOUT_FEATURES:
       SFOD:
+        TEACHERS: {ema: null}
         VIEWS:
+          super_target: null
           focus: null
-          rescale: {scale: [0.6, 1.0]}  # as in DETR's own training, 480 to 800 pixels
+          rescale: {scale: [0.9, 1.4]}  # DETR loses AP if it trains on smaller images
+          blur: {p: 1.0, sigma: [0.1, 3.0]}  # so that the student sees less than its teacher saw
         LABELER:
           calibrated: {}
         LOSSES:
           scored_boxes: null
           pseudo_boxes: {heads: true}
-        SCOPE: backbone
-      SOLVER: {BASE_LR: 0.00001}
+        LR_FACTORS: {stem: 0, res2: 0, res3: 0}  # they still learn to undo haze
+        # Hard labels teach every missed object as background, and so every class that the target
+        # never shows. Both of these keep what the source model knew.
+        FROZEN: [class_scores]
+        START_FRACTION: 0.5
+      SOLVER: {BASE_LR: 0.00002}

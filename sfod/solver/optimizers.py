@@ -8,19 +8,28 @@ from torch.optim import Optimizer
 from sfod.config import shipped_value
 from sfod.errors import SfodError
 from sfod.modeling import Learner
-from sfod.modeling.adapters.parts import STAGES, stage_parameters, stages
+from sfod.modeling.adapters.parts import (
+    CLASS_SCORES,
+    STAGES,
+    class_score_parameters,
+    stage_parameters,
+    stages,
+)
 from sfod.modeling.scope import apply_scope
 
 
-def _check_stages(cfg: CfgNode, model: Learner) -> None:
-    """A shipped recipe may name a stage that some backbones lack. A user may not."""
+def _check_parts(cfg: CfgNode, model: Learner) -> None:
+    """A shipped recipe may name a part that some models lack. A user may not."""
     present = stages(model.student)
     known = f"the backbone's stages are: {', '.join(present) or 'none'}"
+    advice = "Give the start of its parameters' names."
     for name in cfg.SFOD.FROZEN:
-        if name in STAGES and name not in (*present, *(shipped_value(cfg, "SFOD.FROZEN") or ())):
-            raise SfodError(
-                f"SFOD.FROZEN names '{name}', but {known}. Give the start of its parameters' names."
-            )
+        if name in (shipped_value(cfg, "SFOD.FROZEN") or ()):
+            continue
+        if name in STAGES and name not in present:
+            raise SfodError(f"SFOD.FROZEN names '{name}', but {known}. {advice}")
+        if name == CLASS_SCORES and not class_score_parameters(model.student):
+            raise SfodError(f"SFOD.FROZEN names '{name}', but no such layer is known. {advice}")
     shipped = shipped_value(cfg, "SFOD.LR_FACTORS") or {}
     for name, factor in cfg.SFOD.LR_FACTORS.items():
         if name not in present and factor not in (1, shipped.get(name)):
@@ -30,7 +39,7 @@ def _check_stages(cfg: CfgNode, model: Learner) -> None:
 def build_optimizers(cfg: CfgNode, model: Learner) -> list[Optimizer]:
     """One for the student, which takes what sfod has added to it unless `SFOD.LOSS_LR` is set."""
     solver = cfg.SOLVER
-    _check_stages(cfg, model)
+    _check_parts(cfg, model)
     scoped_norms = apply_scope(model.student, cfg.SFOD.SCOPE, cfg.SFOD.FROZEN, model.layers)
     student = {p for name, p in model.student.named_parameters() if "sfod_layers." not in name}
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]

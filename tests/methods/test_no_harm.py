@@ -76,13 +76,12 @@ def guarded(sound, targets, tmp_path):
 
 
 def test_the_required_score():
-    def required(source, highest, collapses=0, may_correct_teacher=True, hard_labels=False):
+    def required(source, highest, collapses=0, may_correct_teacher=True):
         candidates = Candidates({SOURCE: source, 0: highest}, collapses=collapses)
-        return candidates.required_score(may_correct_teacher, hard_labels)
+        return candidates.required_score(may_correct_teacher)
 
     assert [required(0, x) for x in (60, 96, 100)] == [54, 93, 99]
     assert required(0, 60, collapses=1) == 57
-    assert required(0, 60, hard_labels=True) == 60
     assert [required(x, x) for x in (60, 80, 95)] == [58, 80, 96.5]
     assert [required(x, x, may_correct_teacher=False) for x in (60, 80, 95)] == [61, 81, 96.5]
 

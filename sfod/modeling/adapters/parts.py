@@ -13,6 +13,11 @@ _RESNET_STAGES = {  # detectron2's names, and those of timm and torchvision
     "res5": "layer4",
 }
 STAGES = tuple(_RESNET_STAGES)
+CLASS_SCORES = "class_scores"  # how SFOD.FROZEN names the `class_score_parameters`
+_CLASS_SCORE_LAYERS = {
+    *("cls_score", "cls_logits"),  # in detectron2 and torchvision
+    *("class_labels_classifier", "class_embed", "enc_score_head"),  # in transformers
+}
 
 
 def device_of(model: Any) -> torch.device:
@@ -56,3 +61,9 @@ def stage_modules(model: Any, name: str) -> list[nn.Module]:
 def stage_parameters(model: Any, name: str) -> list[nn.Parameter]:
     """The parameters of one of `stages`."""
     return [parameter for module in stage_modules(model, name) for parameter in module.parameters()]
+
+
+def class_score_parameters(model: Any) -> list[nn.Parameter]:
+    """The parameters of a detector's last layers, which turn features into class scores."""
+    named = model.named_parameters()
+    return [x for name, x in named if _CLASS_SCORE_LAYERS.intersection(name.split("."))]

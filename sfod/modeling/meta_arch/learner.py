@@ -55,6 +55,7 @@ class Learner(nn.Module):
     Attributes:
         needs: what the losses need, each with the name of one loss that needs it.
         taught: whether a step's rows come with the teacher's predictions.
+        start: the weights that the teacher started from, if `SFOD.START_FRACTION` needs them.
         progress: the fraction of the run's steps that is done.
         autocast: makes a context with the precision of `SFOD.PRECISION`.
     """
@@ -123,6 +124,9 @@ class Learner(nn.Module):
             self.teacher = copy.deepcopy(self.student).requires_grad_(False)
             if self.exported is self.student:  # tells readers of a checkpoint which to take
                 self.register_buffer("exports_student", torch.tensor(True))
+        self.start_fraction, self.start = sfod.START_FRACTION, None
+        if self.start_fraction > 0 and self.exported is self.teacher:
+            self.start = copy.deepcopy(self.teacher)
         self.taught = Need.TEACHER in self.needs or (self.teacher is not None and bool(sfod.TARGET))
         self.head_distillation: HeadDistillation | None = None
         if not cfg.DATASETS.TRAIN:
@@ -225,9 +229,10 @@ class Learner(nn.Module):
         return _IncompatibleKeys([], [])
 
     def reset_teacher(self) -> None:
-        """Make the teacher a copy of the student."""
-        if self.teacher is not None:
-            self.teacher.load_state_dict(self.student.state_dict())
+        """Make the teacher a copy of the student, and let it start from there."""
+        for model in (self.teacher, self.start):
+            if model is not None:
+                model.load_state_dict(self.student.state_dict())
 
     def after_step(self, step: int) -> None:
         """Move the teacher, once every `SFOD.EMA_PERIOD` steps. When training on labels alone, it
@@ -238,13 +243,16 @@ class Learner(nn.Module):
 
     @torch.no_grad()
     def update_teacher(self, ema: float) -> None:
-        """teacher <- ema · teacher + (1 - ema) · student, norm statistics included."""
+        """teacher <- ema · teacher + (1 - ema) · goal, norm statistics included.
+
+        The goal is the student or, with a = `SFOD.START_FRACTION`, a · start + (1 - a) · student.
+        """
         if self.teacher is not None and ema < 1:
-            teacher, student = (
-                [x for x in (*model.parameters(), *model.buffers()) if x.is_floating_point()]
-                for model in (self.teacher, self.student)
-            )
-            torch._foreach_lerp_(teacher, student, 1 - ema)
+            goal = _averaged_tensors(self.student)
+            if self.start is not None:
+                start = _averaged_tensors(self.start)
+                goal = list(torch._foreach_lerp(goal, start, self.start_fraction))
+            torch._foreach_lerp_(_averaged_tensors(self.teacher), goal, 1 - ema)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -282,6 +290,10 @@ class Learner(nn.Module):
         if self.head_distillation is not None:
             losses |= self.head_distillation(step)
         return losses
+
+
+def _averaged_tensors(model: nn.Module) -> list[Tensor]:
+    return [x for x in (*model.parameters(), *model.buffers()) if x.is_floating_point()]
 
 
 def _only(components: Mapping[str, Any], default: str) -> tuple[str, dict[str, Any]]:

@@ -13,7 +13,6 @@ In each step:
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.structures import Instances
 from torch import Tensor
@@ -55,22 +54,15 @@ def threshold(detections: Instances, score: float = 0.8, ignore_above: float = 1
 
 @LABELERS.register()
 def calibrated(detections: Instances, background_weight: float = 1.0) -> Instances:
-    """`threshold` at 0.4, unless the detector's loss gives the background a weight w < 1.
+    """`threshold` at 0.4, or at 0.6 if the detector's loss gives the background a weight w < 1.
 
-    Such a detector, as DETR with w = 0.1, scores an object of probability p at s, where
-    odds(p) = w · odds(s). A low threshold would teach it mostly false boxes. So each box is taught
-    by chance, at twice its odds, since a shifted detector is underconfident:
-
-        chance = 2 · w · s / (2 · w · s + 1 - s)
+    Such a detector, as DETR with w = 0.1, overstates its scores: for an object of probability p,
+    odds(score) = odds(p) / w.
 
     Args:
         background_weight: w, which the detector's adapter gives.
     """
-    if background_weight >= 1:
-        return threshold(detections, 0.4)
-    raised = 2 * background_weight * detections.scores
-    kept = detections[raised / (raised + 1 - detections.scores) > torch.rand_like(raised)]
-    return Instances(kept.image_size, gt_boxes=kept.pred_boxes, gt_classes=kept.pred_classes)
+    return threshold(detections, 0.6 if background_weight < 1 else 0.4)
 
 
 @LOSSES.register("pseudo_boxes")
