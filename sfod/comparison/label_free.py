@@ -37,7 +37,7 @@ def label_free_scores(cfg: CfgNode, paths: Sequence[str]) -> list[float]:
     teacher = ConsensusTeacher(first, OwnViews())
     teacher.calibrate(method, Learner(cfg, first), shares=())
     weights, labels = teacher.sample.images, teacher.sample_labels
-    return [score_detector(model, target, labels, weights, method.pass_size)[0] for model in models]
+    return [score_detector(x, target, labels, weights, method.pass_size).mean for x in models]
 
 
 def _mutual_information(model: Any, batches: Sequence[list[dict[str, Any]]]) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import inf
 from statistics import fmean
 from typing import Any
 
@@ -20,11 +21,13 @@ class Candidates:
     Attributes:
         scores: each one's score, by its step.
         source_by_class: the source model's AP50 in each class that has enough labels to judge.
+        worth_by_class: of the labels in each of those classes.
         best: the weights of the one at `best_step`, unless that is the source model.
     """
 
     scores: dict[int, float] = field(default_factory=dict)
     source_by_class: dict[int, float] = field(default_factory=dict)
+    worth_by_class: dict[int, float] = field(default_factory=dict)
     best: State = field(default_factory=dict)
     best_step: int = SOURCE
     collapses: int = 0
@@ -53,6 +56,16 @@ class Candidates:
             lead = max(lead, _CLEAR_LEAD)
         return max(highest - max(tolerance, 1), source + lead)
 
+    def required_in_class(self, label: int) -> float:
+        """The AP50 that a candidate needs in a class whose labels are worth n:
+
+            min(0.75 · source, source - 100 / n)
+
+        One object moves AP50 by about 100 / n, so a smaller loss is no evidence of harm.
+        """
+        source, worth = self.source_by_class[label], self.worth_by_class.get(label, inf)
+        return min(_KEPT_OF_A_CLASS * source, source - 100 / worth)
+
     def consider(
         self,
         step: int,
@@ -67,8 +80,8 @@ class Candidates:
         collapsed = score < _COLLAPSED * max(self.scores.values())
         self.scores[step] = score
         keeps_classes = all(
-            by_class.get(label, 0) >= _KEPT_OF_A_CLASS * ap
-            for label, ap in self.source_by_class.items()
+            by_class.get(label, 0) >= self.required_in_class(label)
+            for label in self.source_by_class
         )
         if keeps_classes and score >= required:
             self.best, self.best_step = copy_state(network), step

@@ -8,7 +8,7 @@ that all teachers share.
 
 import logging
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from detectron2.structures import Instances
@@ -34,19 +34,28 @@ _CLASS_EVIDENCE = 10  # the worth of labels from which a class is judged by itse
 _MIN_EXAMINED = 256  # images that are cleared for training, however short the schedule
 
 
+class Score(NamedTuple):
+    """A model's AP50 against the teachers' labels.
+
+    Attributes:
+        mean: over the classes. One whose labels are worth n counts n / (n + 10).
+        by_class: the AP50 of each class with n ≥ 10.
+        worth_by_class: n for each of those.
+    """
+
+    mean: float
+    by_class: dict[int, float]
+    worth_by_class: dict[int, float]
+
+
 def score_detector(
     detector: Any,
     target: Loader,
     labels: Mapping[int, Instances],
     weights: Mapping[int, float],
     batch_size: int,
-) -> tuple[float, dict[int, float]]:
-    """A plain model's AP50 against the teachers' `labels`, on the images in `weights`.
-
-    Returns:
-        The mean over classes, in which a class whose labels are worth n counts n / (n + 10); and
-        the AP50 of each class with n ≥ 10.
-    """
+) -> Score:
+    """Score a plain model against the teachers' `labels`, on the images in `weights`."""
     found, indices = [], []
     for batch in target.readable(list(weights), batch_size):
         outputs = detector([{"image": record["image"]} for record in batch])
@@ -54,8 +63,9 @@ def score_detector(
         indices += [record["index"] for record in batch]
     aps, objects = class_aps(found, [labels[i] for i in indices], [weights[i] for i in indices])
     shares = objects / (objects + _CLASS_EVIDENCE)
-    by_class = {c: float(ap) for c, ap in enumerate(aps) if objects[c] >= _CLASS_EVIDENCE}
-    return float(aps @ shares / max(shares.sum(), 1e-6)), by_class
+    mean = float(aps @ shares / max(shares.sum(), 1e-6))
+    worth = {label: float(n) for label, n in enumerate(objects) if n >= _CLASS_EVIDENCE}
+    return Score(mean, {label: float(aps[label]) for label in worth}, worth)
 
 
 class Guard:
@@ -127,8 +137,8 @@ class Guard:
         self.candidates = Candidates()
         if self._lack_of_evidence(self.sample.images):
             return
-        score, by_class = self._score(self.source, SOURCE)
-        self.candidates = Candidates({SOURCE: score}, by_class)
+        score = self._score(self.source, SOURCE)
+        self.candidates = Candidates({SOURCE: score.mean}, score.by_class, score.worth_by_class)
         if not _same_weights(self.model.exported, self.source):
             self._consider(0)
 
@@ -147,29 +157,28 @@ class Guard:
         """The images that candidates are scored on, with their weights."""
         return self.sample.held_out if self.judges_training else self.sample.images
 
-    def _score(self, network: Any, step: int) -> tuple[float, dict[int, float]]:
+    def _score(self, network: Any, step: int) -> Score:
         with evaluating(self.model), self.model.autocast():
-            score, by_class = score_detector(
+            score = score_detector(
                 network, self.target, self.labels, self.judged, self.method.pass_size
             )
+        by_class = ", ".join(f"{ap:.1f} in class {label}" for label, ap in score.by_class.items())
         logger.info(
             "AP50 against the teachers is %.1f for %s; by class: %s.",
-            score,
+            score.mean,
             describe_candidate(step),
-            ", ".join(f"{ap:.1f} in class {label}" for label, ap in by_class.items()) or "too few",
+            by_class or "too few",
         )
-        return score, by_class
+        return score
 
     def _consider(self, step: int) -> bool:
         # An untrained model has learnt nothing, unless it is the default method's teacher, whose
         # statistics have already won by flip consistency.
         has_learnt = step > 0 or isinstance(self.method, Consensus)
         exported = self.model.exported
+        score = self._score(exported, step)
         return self.candidates.consider(
-            step,
-            *self._score(exported, step),
-            exported,
-            may_correct_teacher=self.shifted and has_learnt,
+            step, score.mean, score.by_class, exported, self.shifted and has_learnt
         )
 
     def groundwork(self) -> Iterator[None]:

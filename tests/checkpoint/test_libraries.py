@@ -1,6 +1,7 @@
 """Hugging Face's and torchvision's detectors, by `--model`."""
 
 import json
+import re
 import zipfile
 
 import pytest
@@ -24,10 +25,11 @@ from sfod.checkpoint.weights import load_model
 from sfod.engine.run import build_learner
 from sfod.engine.updater import Updater
 from sfod.methods import build_method, open_domains
+from sfod.methods.default import teacher
 from sfod.methods.default.dehazing import can_learn_dehazing, learn_dehazing
 from sfod.methods.default.statistics import copy_state
 from sfod.methods.teachers import huggingface
-from sfod.modeling.adapters.parts import stage_modules
+from sfod.modeling.adapters.parts import stage_modules, stage_parameters
 from sfod.modeling.build import adapter_for
 from sfod.modeling.fast.separate_norms import FoldedNorm
 
@@ -97,6 +99,9 @@ def test_it_predicts_as_its_library_adapts_on_a_gpu_resumes_and_loads_there(
     result = out / ("model" if kind in HUGGINGFACE else "state_dict.pth")
     after, wanted = by_its_library(kind, result, Image.open(image))
     assert any(after[key].dim() > 1 for key in changed(before, after))
+    gives_scores = re.compile(r"cls_score|cls_logits|classifier|\bclass_embed|score_head")
+    assert any(map(gives_scores.search, before))
+    assert not any(map(gives_scores.search, changed(before, after)))
     assert_predicts([*options[:-1], result], wanted, image, tmp_path / "after")
 
 
@@ -129,17 +134,31 @@ def test_it_exports(kind, format, tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("kind", "taught"),
-    [("detr", [0.048, 0.167, 0.643, 1]), ("yolos", [0.048, 0.167, 0.643, 1])]
-    + [(kind, [0, 1, 1, 1]) for kind in ("deformable_detr", "fasterrcnn")],
+    [("detr", [3]), ("yolos", [3]), ("deformable_detr", [1, 2, 3]), ("fasterrcnn", [1, 2, 3])],
 )
-def test_boxes_are_taught_as_often_as_their_scores_deserve(kind, taught, tmp_path):
+def test_a_detector_that_overstates_its_scores_gets_a_higher_threshold(kind, taught, tmp_path):
     options = model_options(kind, tmp_path)
     cfg, weights, _ = open_model(None, "default", [], *options[3:] or [None], options[1])
     labeler = build_learner(cfg, load_model(cfg, weights)).labeler
-    rows = [[0, 0, 9, 9, score, label] for label, score in enumerate([0.2, 0.5, 0.9, 1])]
-    torch.manual_seed(0)
-    counts = labeler(detections(*rows * 5000)).gt_classes.bincount()
-    assert (counts / 5000).tolist() == pytest.approx(taught, abs=0.02)
+    rows = [[0, 0, 9, 9, score, label] for label, score in enumerate([0.39, 0.41, 0.59, 0.61])]
+    assert labeler(detections(*rows)).gt_classes.tolist() == taught
+
+
+def test_in_haze_the_first_stages_learn_to_undo_it_and_then_rest(images, tmp_path, monkeypatch):
+    monkeypatch.setattr(teacher, "look_hazy", lambda images: True)
+    monkeypatch.setattr(teacher, "prefers_dehazing", lambda *consistencies: True)
+    options, out = model_options("detr", tmp_path), tmp_path / "out"
+    adapt = ["adapt", *options, "--images", images, "--output", out, "--teacher", "none", *BRIEF]
+    run(*adapt, "SOLVER.MAX_ITER", 1)
+    cfg, weights, _ = open_model(None, "", [], None, options[1])
+    source = load_model(cfg, weights)
+    stem = set(stage_parameters(source, "stem"))
+    keys = {name for name, parameter in source.named_parameters() if parameter in stem}
+    first = weights_of(out)
+    assert keys & set(changed(source.state_dict(), first))
+    run(*adapt, "SOLVER.MAX_ITER", 2, "--resume")
+    moved = set(changed(first, weights_of(out)))
+    assert moved and not moved & keys
 
 
 def test_evaluate_and_suggest(images, tmp_path):
@@ -213,8 +232,8 @@ def test_a_processors_padding_is_no_part_of_the_image(tmp_path, detr):
     size = {"size": {"max_height": 64, "max_width": 64}, "pad_size": {"height": 64, "width": 64}}
     model.save_pretrained(tmp_path)
     transformers.DetrImageProcessor(**size).save_pretrained(tmp_path)
-    teacher = huggingface.HuggingFaceTeacher("cpu", str(tmp_path))
-    found = teacher.detect(torch.zeros(3, 96, 128, dtype=torch.uint8), "")
+    outside = huggingface.HuggingFaceTeacher("cpu", str(tmp_path))
+    found = outside.detect(torch.zeros(3, 96, 128, dtype=torch.uint8), "")
     assert found.pred_boxes.tensor.tolist() == [[32, 32, 96, 96]]
 
 

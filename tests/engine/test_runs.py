@@ -372,6 +372,18 @@ def test_the_teacher_moves_once_a_period(adapt, source):
     assert changed(weights_of(source), weights_of(adapt(*rarely, "SOLVER.MAX_ITER", 4, "--resume")))
 
 
+def test_the_result_is_interpolated_with_the_starting_weights(adapt, source):
+    """Without the EMA teacher's vote, the student takes the same steps in both runs."""
+    settings = ["SFOD.METHOD.consensus.sample", 1, "SFOD.TEACHERS.ema", "null", "SFOD.EMA", 0.5]
+    settings += ["SFOD.NORM.BLEND", 0, "SOLVER.BASE_LR", 0.01, "SOLVER.MAX_ITER", 2]
+    plain = weights_of(adapt(*settings, output="plain"))
+    mixed = weights_of(adapt(*settings, "SFOD.START_FRACTION", 0.75))
+    start = weights_of(source)
+    assert changed(start, plain)
+    for key in changed(start, plain):
+        assert torch.allclose(mixed[key], 0.75 * start[key] + 0.25 * plain[key], atol=1e-6), key
+
+
 def test_a_result_names_its_model_and_an_untrained_start_is_not_scored(adapt, source, tmp_path):
     assert torch.load(adapt() / "model_final.pth")["started_from"] == str(source)
     scored = ["DATASETS.TEST", "cityscapes_val", "OUTPUT_DIR", tmp_path / "new"]

@@ -17,7 +17,7 @@ from sfod.methods import Consensus, Domains, build_method
 from sfod.methods.candidates import SOURCE, Candidates
 from sfod.methods.default.agreement import FlipConsistency
 from sfod.methods.default.statistics import shows_shift
-from sfod.methods.guard import Guard
+from sfod.methods.guard import Guard, Score
 from sfod.modeling.fusion import unpack
 
 FOOTAGE = Generated()
@@ -127,21 +127,23 @@ def test_a_candidate_must_keep_each_class_and_an_untrained_one_the_score():
     assert candidates.best_step == 2
 
 
+@pytest.mark.parametrize(("worth", "required"), [(10, 6), (20, 11), (25, 12), (1000, 12)])
+def test_losing_less_than_one_object_loses_no_class(worth, required):
+    for ap50, shipped in [(required - 0.1, SOURCE), (required, 1)]:
+        candidates = Candidates({SOURCE: 40}, {0: 16}, {0: worth})
+        candidates.consider(1, 50, {0: ap50}, torch.nn.Linear(1, 1))
+        assert candidates.best_step == shipped
+
+
 @pytest.mark.parametrize(
-    ("has_features", "shifted", "scores", "shipped"),
-    [
-        (True, True, [60, 65, 64.9], 3),
-        (False, True, [60, 65, 64.9], 2),
-        (True, True, [61, 60.9, 59], 3),
-        (True, False, [61, 60.9, 59], 1),
-    ],
+    ("shifted", "scores", "shipped"),
+    [(True, [60, 65, 64.9], 3), (True, [61, 60.9, 59], 3), (False, [61, 60.9, 59], 1)],
 )
-def test_which_candidates_get_a_tolerance(has_features, shifted, scores, shipped):
-    model = mock.Mock(exported=torch.nn.Linear(1, 1), **{"adapter.has_features": has_features})
-    guard = Guard(None, model, mock.Mock())
+def test_which_candidates_get_a_tolerance(shifted, scores, shipped):
+    guard = Guard(None, mock.Mock(exported=torch.nn.Linear(1, 1)), mock.Mock())
     guard.candidates, guard.shifted = Candidates({SOURCE: 60}), shifted
     for step, score in enumerate(scores, start=1):
-        with mock.patch.object(guard, "_score", return_value=(score, {})):
+        with mock.patch.object(guard, "_score", return_value=Score(score, {}, {})):
             guard._consider(step)
     assert guard.candidates.best_step == shipped
 
