@@ -1,4 +1,4 @@
-"""Domain discriminators. Each gives one logit a position or a row."""
+"""Domain discriminators. Each gives one logit a position or a row, and mixes no two images."""
 
 from collections.abc import Sequence
 

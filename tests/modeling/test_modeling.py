@@ -1,4 +1,5 @@
 import math
+from itertools import chain
 
 import pytest
 import torch
@@ -273,6 +274,21 @@ def test_discriminators_never_see_padding():
     shapes = [[tuple(x.shape[2:]) for x in level] for level in Side(step, 0).image_logits(1)]
     assert shapes[0] == [(16, 24), (8, 11)] and shapes[4] == [(1, 2), (1, 1)]
     assert len(model.instance_discriminators) == 4
+
+
+@pytest.mark.parametrize("method", ["soap", "da_faster"])
+@pytest.mark.parametrize("second_size", [(50, 70), (30, 41)])
+def test_a_gpu_gives_each_image_the_domain_logits_of_a_cpu(gpu, method, second_size):
+    model, inputs = learner(method), [image(50, 70), image(*second_size)]
+    model.views.steps.clear()
+    wanted = Side(Step(model, inputs), 0).image_logits(1)
+    with gpu():
+        model.to("cuda")
+        found = Side(Step(model, inputs), 0).image_logits(1)
+        found = [[x.cpu() for x in level] for level in found]
+    for own, other in zip(chain(*found), chain(*wanted), strict=True):
+        assert own.shape == other.shape
+        assert (own - other).abs().max() <= 0.02 * other.abs().max()  # cuDNN computes in TF32
 
 
 def test_target_images_get_no_detection_loss():

@@ -40,13 +40,16 @@ class FastPlainConv2d(nn.Conv2d):
 
 class FastConv2d(FastPlainConv2d, Conv2d):
     """Folds a norm with stored statistics into the weights on each call, so that its scale and
-    shift still train, and its input is neither written nor kept for the backward pass."""
+    shift still train, and its input is neither written nor kept for the backward pass.
+
+    On a GPU, PyTorch's batch norm is left as it is: it is one kernel, and folding takes six.
+    """
 
     norm: Any
     activation: Any
 
     def forward(self, x: Tensor) -> Tensor:
-        if is_affine(self.norm):
+        if is_affine(self.norm) and (x.is_cpu or isinstance(self.norm, FrozenBatchNorm2d)):
             x = self._conv_forward(x, *fold(self, self.norm))
         else:
             x = self._conv_forward(x, self.weight, self.bias)

@@ -71,14 +71,19 @@ class Side:
         return self.step.source_sites if self.label == 1 and self.step.labeled else self.step.sites
 
     def _crops(self) -> Iterator[tuple[nn.Module, list[Tensor]]]:
-        """For each level, its discriminator and each image's map without padding."""
+        """For each level, its discriminator and the images' maps without padding.
+
+        A GPU takes images of one size together, in fewer kernels. A CPU takes each by itself, which
+        its cache holds better.
+        """
         with torch.set_grad_enabled(not self._is_teacher):
-            maps = self.run.maps
+            maps, sizes = self.run.maps, self.run.sizes
         for name, discriminator in self.step.learner.image_discriminators.items():
             stride = self.step.learner.strides[name]
+            together = not maps[name].is_cpu and len(set(sizes)) == 1
+            parts = [maps[name]] if together else maps[name].split(1)
             crops = [
-                x[..., : -(-h // stride), : -(-w // stride)]
-                for x, (h, w) in zip(maps[name].split(1), self.run.sizes)
+                x[..., : -(-h // stride), : -(-w // stride)] for x, (h, w) in zip(parts, sizes)
             ]
             yield discriminator, crops
 
@@ -94,17 +99,21 @@ class Side:
         losses = learner.objective.losses.values()
         readers = sum(isinstance(loss, ImageAlignment | AlignmentConsistency) for loss in losses)
         if readers > 1 and learner.fast_kernels:
-            return [[logits(scale).float() for logits in level] for level in self._shared_passes]
-        return [
-            [discriminator(scale_gradient(x, scale)).float() for x in crops]
-            for discriminator, crops in self._crops()
-        ]
+            levels = [[logits(scale) for logits in level] for level in self._shared_passes]
+        else:
+            levels = [
+                [discriminator(scale_gradient(x, scale)) for x in crops]
+                for discriminator, crops in self._crops()
+            ]
+        return [[image for x in level for image in x.float().split(1)] for level in levels]
 
     def instance_logits(self, scale: float) -> Tensor:
         """[R], each from the discriminator of the level that its RoI is pooled from."""
         sites, discriminators = self.sites, self.step.learner.instance_discriminators
         with torch.set_grad_enabled(not self._is_teacher):
             features = scale_gradient(self.run.outputs(sites).features, scale)
+        if len(discriminators) == 1:
+            return discriminators[0](features).float().flatten()
         levels = self.run.site_levels(sites).clamp(max=len(discriminators) - 1)
         logits = features.new_zeros(len(features), dtype=torch.float32)
         for level, discriminator in enumerate(discriminators):
