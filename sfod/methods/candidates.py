@@ -23,6 +23,7 @@ class Candidates:
         source_by_class: the source model's AP50 in each class that has enough labels to judge.
         worth_by_class: of the labels in each of those classes.
         best: the weights of the one at `best_step`, unless that is the source model.
+        fallback: likewise at `fallback_step`, the highest-scoring one that was ever the best.
     """
 
     scores: dict[int, float] = field(default_factory=dict)
@@ -30,6 +31,8 @@ class Candidates:
     worth_by_class: dict[int, float] = field(default_factory=dict)
     best: State = field(default_factory=dict)
     best_step: int = SOURCE
+    fallback: State = field(default_factory=dict)
+    fallback_step: int = SOURCE
     collapses: int = 0
 
     def required_score(self, may_correct_teacher: bool) -> float:
@@ -85,7 +88,16 @@ class Candidates:
         )
         if keeps_classes and score >= required:
             self.best, self.best_step = copy_state(network), step
+            if score >= self.scores[self.fallback_step]:
+                self.fallback, self.fallback_step = self.best, step
         return collapsed
+
+    def record_collapse(self) -> None:
+        """Halve the tolerance, for the best so far too: its lower score may have been the start of
+        the collapse."""
+        self.collapses += 1
+        if self.scores[self.best_step] < self.required_score(may_correct_teacher=True):
+            self.best, self.best_step = self.fallback, self.fallback_step
 
 
 def describe_candidate(step: int) -> str:

@@ -220,7 +220,7 @@ class Guard:
         if not (self.judges_training and due and self._consider(step)):
             return False
         candidates = self.candidates
-        candidates.collapses += 1
+        candidates.record_collapse()
         # The source model lacks the layers that the run has added.
         self.model.student.load_state_dict(candidates.best or self.source.state_dict(), False)
         self.model.reset_teacher()
@@ -234,8 +234,8 @@ class Guard:
     def finish(self, step: int) -> None:
         """Score the model after the last `step`, and give it the best candidate's weights, unless
         that is the source model."""
-        if self.judges_training and step:
-            self._consider(step)
+        if self.judges_training and step and self._consider(step):
+            self.candidates.record_collapse()
         if not self.keeps_source:
             self.model.exported.load_state_dict(self.candidates.best)
 

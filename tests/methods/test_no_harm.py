@@ -118,6 +118,17 @@ def test_the_latest_candidate_that_is_good_enough_is_kept():
     assert not worse.consider(0, 57, {}, network) and worse.best_step == SOURCE
 
 
+@pytest.mark.parametrize(("score", "kept"), [(57, 2), (56.9, 1)])
+def test_a_collapse_halves_the_tolerance_of_an_earlier_candidate(score, kept):
+    candidates, network = Candidates({SOURCE: 40}), torch.nn.Linear(1, 1)
+    for step, one in enumerate([50, 60, score, 10]):
+        torch.nn.init.constant_(network.bias, step)
+        candidates.consider(step, one, {}, network)
+    assert candidates.best_step == 2
+    candidates.record_collapse()
+    assert candidates.best_step == candidates.best["bias"].item() == kept
+
+
 def test_a_candidate_must_keep_each_class_and_an_untrained_one_the_score():
     candidates, network = Candidates({SOURCE: 40}, {0: 60, 2: 20}), torch.nn.Linear(1, 1)
     candidates.consider(0, 39.9, {0: 60, 2: 20}, network, may_correct_teacher=False)
