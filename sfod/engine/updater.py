@@ -93,9 +93,14 @@ class Updater:
 
     def skip_idle_parameters(self) -> None:
         """Spare the backward pass through the parameters whose learning rate is 0."""
-        groups = [(x["params"], rate) for x, rate in zip(self._groups, self.rates)]
-        if any(parameters and rate > 0 for parameters, rate in groups):
-            for parameter in (x for parameters, rate in groups if rate == 0 for x in parameters):
+        idle, trained = [], []
+        for group, rate in zip(self._groups, self.rates):
+            if rate == 0:
+                idle += group["params"]
+            else:
+                trained += group["params"]
+        if trained:  # a backward pass needs some parameter to reach
+            for parameter in idle:
                 parameter.requires_grad_(False)
 
     def restart(self, damping: float) -> None:

@@ -21,9 +21,10 @@ class Candidates:
     Attributes:
         scores: each one's score, by its step.
         source_by_class: the source model's AP50 in each class that has enough labels to judge.
-        worth_by_class: of the labels in each of those classes.
+        worth_by_class: the sum of the labels' squared scores in each of those classes.
         best: the weights of the one at `best_step`, unless that is the source model.
-        fallback: likewise at `fallback_step`, the highest-scoring one that was ever the best.
+        fallback: the weights of the one at `fallback_step`. Of all that have been `best`, it has
+            the highest score. It takes over if a collapse disqualifies `best`.
     """
 
     scores: dict[int, float] = field(default_factory=dict)

@@ -178,7 +178,11 @@ class Guard:
         exported = self.model.exported
         score = self._score(exported, step)
         return self.candidates.consider(
-            step, score.mean, score.by_class, exported, self.shifted and has_learnt
+            step,
+            score.mean,
+            score.by_class,
+            exported,
+            may_correct_teacher=self.shifted and has_learnt,
         )
 
     def groundwork(self) -> Iterator[None]:

@@ -159,6 +159,9 @@ def test_in_haze_the_first_stages_learn_to_undo_it_and_then_rest(images, tmp_pat
     run(*adapt, "SOLVER.MAX_ITER", 2, "--resume")
     moved = set(changed(first, weights_of(out)))
     assert moved and not moved & keys
+    (optimizer,) = torch.load(out / "resume.pth")["optimizers"]
+    idle = {i for group in optimizer["param_groups"] if not group["lr"] for i in group["params"]}
+    assert idle and not idle & optimizer["state"].keys()  # Adam has seen no gradient of theirs
 
 
 def test_evaluate_and_suggest(images, tmp_path):
