@@ -6,5 +6,5 @@ dependencies:
   - python >=3.13,<3.15  # the solver takes 3.14 once conda-forge's detectron2 does
   - detectron2 >=0.6,<0.7
   - pytorch >=2.9,<2.16
-  - torchvision >=0.24,<1
+  - torchvision >=0.25,<1
   - pip

@@ -1,6 +1,7 @@
 """Losses on a detector's boxes, against soft targets."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -10,50 +11,31 @@ from torchvision.ops import box_iou
 
 from sfod.losses.needs import Need
 from sfod.modeling.adapters import DetectorPass
-from sfod.modeling.adapters.detector import MATCH_IOU, best_overlap
+from sfod.modeling.boxes import MATCH_IOU, gather_boxes, pad_batch, sample_rois
 from sfod.modeling.meta_arch.step import Step, Term
 from sfod.registry import LOSSES
 
 
 def scored_targets(
-    boxes: Tensor, labels: Instances, classes: int, min_iou: float = MATCH_IOU
+    boxes: Tensor, labels: Sequence[Instances], classes: int, min_iou: float = MATCH_IOU
 ) -> tuple[Tensor, Tensor]:
-    """What `boxes` [n, 4] should predict: probabilities [n, K + 1], and a box [n, 4].
+    """What `boxes` [B, n, 4] should predict: probabilities [B, n, K + 1], and a box [B, n, 4].
 
-    Each class gets the best score among its `labels` that a box matches, and the background
+    Each class gets the best score among its image's `labels` that a box matches, and the background
     the rest. A box that matches none is its own target.
     """
-    overlap = F.pad(box_iou(boxes, labels.pred_boxes.tensor).nan_to_num(), (1, 0))
-    scores = (overlap >= min_iou) * F.pad(labels.scores, (1, 0))
-    owners = F.pad(labels.pred_classes, (1, 0)).expand_as(scores)
-    probs = scores.new_zeros(len(boxes), classes).scatter_reduce(1, owners, scores, "amax")
-    probs /= probs.sum(dim=1, keepdim=True).clamp(min=1)
-    best = (scores * overlap).argmax(dim=1)
-    wanted = F.pad(labels.pred_boxes.tensor, (0, 0, 1, 0))[best].where(best[:, None] > 0, boxes)
-    return torch.cat([probs, (1 - probs.sum(dim=1, keepdim=True)).clamp(min=0)], dim=1), wanted
-
-
-def sample_rois(
-    proposals: Tensor, objects: Tensor, ignored: Tensor, count: int, foreground: float
-) -> tuple[Tensor, Tensor]:
-    """At most `count` of the `objects` and `proposals`, all [n, 4], as detectron2 samples RoIs.
-
-    At most the fraction `foreground` of them lie on objects. The rest are random background, which
-    leaves out the `ignored` regions.
-
-    Returns:
-        Boxes [m, 4], and which of them [m] are the sample. m depends on no tensor's values, so a
-        GPU is not waited for.
-    """
-    boxes = torch.cat([objects, proposals])
-    on_object = best_overlap(boxes, objects)[0] >= MATCH_IOU
-    background = ~on_object & (best_overlap(boxes, ignored)[0] < MATCH_IOU)
-    # Sampling is a top-k of random keys from 1 to 2. The chosen objects come first, with 3.
-    keys = 1 + torch.rand(len(boxes), device=boxes.device)
-    drawn = (keys * on_object).topk(min(int(count * foreground), len(boxes))).indices
-    chosen = on_object & torch.zeros_like(on_object).index_fill(0, drawn, True)
-    priority, kept = (3 * chosen + keys * background).topk(min(count, len(boxes)))
-    return boxes[kept], priority > 0
+    # A first, empty label is the best match of a box that has no other.
+    corners = F.pad(pad_batch([x.pred_boxes.tensor for x in labels], boxes.device), (0, 0, 1, 0))
+    scores = F.pad(pad_batch([x.scores for x in labels], boxes.device), (1, 0))
+    owners = F.pad(pad_batch([x.pred_classes for x in labels], boxes.device), (1, 0))
+    overlap = box_iou(boxes, corners).nan_to_num()
+    scores = (overlap >= min_iou) * scores[:, None]
+    probs = scores.new_zeros(*boxes.shape[:2], classes)
+    probs = probs.scatter_reduce(2, owners[:, None].expand_as(scores), scores, "amax")
+    probs /= probs.sum(dim=2, keepdim=True).clamp(min=1)
+    best = (scores * overlap).argmax(dim=2)
+    wanted = gather_boxes(corners, best).where(best[..., None] > 0, boxes)
+    return torch.cat([probs, (1 - probs.sum(dim=2, keepdim=True)).clamp(min=0)], dim=2), wanted
 
 
 @LOSSES.register("scored_boxes")
@@ -87,29 +69,34 @@ class ScoredBoxes(Term):
         self.num_classes, self.least, self.foreground = num_classes, least, foreground
 
     def forward(self, step: Step) -> dict[str, Tensor]:
-        run, samples, truths = step.student, [], []
+        run, truths, objects, ignored = step.student, [], [], []
         assert isinstance(run, DetectorPass)
-        rois, device = step.learner.rois, step.learner.device
-        for i, (found, proposed) in enumerate(zip(step.detections, run.candidates(4 * rois))):
+        for i, found in enumerate(step.detections):
             labels = Instances(run.sizes[i], **found.get_fields())
             labels.pred_boxes = Boxes(run.to_view(found.pred_boxes.tensor, i))
             labels.pred_boxes.clip(run.sizes[i])
             labels = labels[labels.pred_boxes.nonempty(1)]
-            ignored = labels.pred_boxes.tensor[labels.pred_classes < 0].to(device)
+            ignored.append(labels.pred_boxes.tensor[labels.pred_classes < 0])
             labels = labels[labels.pred_classes >= 0]
-            objects = labels.pred_boxes.tensor[labels.scores >= self.least].to(device)
-            samples.append(sample_rois(proposed, objects, ignored, rois, self.foreground))
+            objects.append(labels.pred_boxes.tensor[labels.scores >= self.least])
             raised = (self.sharpness * (labels.scores.logit() - self.centre)).sigmoid()
             labels.scores = labels.scores.maximum(raised)
-            truths.append(labels.to(device))
-        boxes, in_sample = [own for own, _ in samples], torch.cat([mask for _, mask in samples])
-        stages, classification, regression = run.stages(boxes), [], []
+            truths.append(labels)
+        rois, device = step.learner.rois, step.learner.device
+        boxes, in_sample = sample_rois(
+            pad_batch(run.candidates(4 * rois), device),
+            pad_batch(objects, device),
+            pad_batch(ignored, device),
+            rois,
+            self.foreground,
+        )
+        in_sample = in_sample.flatten()
+        stages, classification, regression = run.stages(list(boxes)), [], []
         for stage in stages:
-            targets = (
-                scored_targets(own, labels, self.num_classes, stage.min_iou)
-                for own, labels in zip(stage.boxes, truths)
+            targets = scored_targets(
+                torch.stack(stage.boxes), truths, self.num_classes, stage.min_iou
             )
-            probs, wanted = (torch.cat(part) for part in zip(*targets))
+            probs, wanted = (x.flatten(0, 1) for x in targets)
             deltas = stage.box_coder.get_deltas(torch.cat(stage.boxes), wanted)
             errors = (stage.outputs.deltas - deltas[:, None]).abs().sum(dim=2)
             entropies = F.cross_entropy(stage.outputs.logits, probs, reduction="none")

@@ -11,8 +11,11 @@ from torchvision.ops import batched_nms
 
 from sfod.data.images import resize
 from sfod.data.loader import fit_to
-from sfod.modeling.adapters.detector import MATCH_IOU, DetectorPass
+from sfod.modeling.adapters.detector import DetectorPass
 from sfod.modeling.adapters.interface import Pass
+from sfod.modeling.boxes import MATCH_IOU
+
+_MODEL_VOTE = 0.2
 
 
 def matches(first: Instances, second: Instances) -> Tensor:
@@ -53,8 +56,19 @@ def fuse(opinions: Sequence[Instances], weights: Tensor | None = None) -> Instan
     return fused[fused.scores.argsort(descending=True, stable=True)]
 
 
+def with_vote(teachers: Instances, found: Instances) -> Instances:
+    """The `teachers`' boxes, with a fifth of the vote given to a model that is judged by them."""
+    boxes = Instances(
+        teachers.image_size,
+        pred_boxes=found.pred_boxes,
+        scores=found.scores,
+        pred_classes=found.pred_classes,
+    )
+    return fuse([teachers, boxes], torch.tensor([1 - _MODEL_VOTE, _MODEL_VOTE]))
+
+
 def detect(run: Pass, scale: float = 1.0, mirror: bool = False) -> list[Instances]:
-    """The model's detections on a view of a pass's images, in the pixels of those images."""
+    """The model's detections on a view of a pass's images, in those images' pixels, on the CPU."""
     images = [
         resize(x, (max(round(h * scale), 1), max(round(w * scale), 1)))
         for x, (h, w) in zip(run.images, run.sizes)
@@ -62,7 +76,7 @@ def detect(run: Pass, scale: float = 1.0, mirror: bool = False) -> list[Instance
     view = type(run)(run.model, [x.flip(2) if mirror else x for x in images], run.windows)
     assert isinstance(view, DetectorPass)
     flips = [-1] if mirror else []
-    return [fit_to(found, size, flips) for found, size in zip(view.detections(), run.sizes)]
+    return [fit_to(x.to("cpu"), size, flips) for x, size in zip(view.detections(), run.sizes)]
 
 
 def pack(detections: Mapping[int, Instances]) -> dict[int, Any]:

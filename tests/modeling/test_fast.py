@@ -5,7 +5,9 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from detectron2.layers import Conv2d, FrozenBatchNorm2d, ROIAlign
+from detectron2.layers import Conv2d, FrozenBatchNorm2d, ROIAlign, ShapeSpec
+from detectron2.modeling.box_regression import Box2BoxTransform
+from detectron2.modeling.roi_heads import FastRCNNOutputLayers
 from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import EventStorage
 from stock_detectors import stock_detector
@@ -16,6 +18,7 @@ from sfod.api.inputs import open_model
 from sfod.checkpoint.weights import load_model
 from sfod.losses import scale_gradient
 from sfod.modeling.adapters import RCNNPass
+from sfod.modeling.boxes import sample
 from sfod.modeling.fast import accelerate
 from sfod.modeling.fast.sampled_rpn import can_sample
 from sfod.modeling.fast.separate_norms import FoldedNorm
@@ -71,28 +74,98 @@ def test_roi_align_with_boxes_that_are_thin_large_or_outside(sampling):
     assert fast(maps, rois[:0]).shape == (0, 3, 7, 5)
 
 
-def test_the_rpns_losses_from_its_sampled_anchors(tmp_path):
+@pytest.fixture
+def fast_and_stock(tmp_path):
+    """Builds one Faster R-CNN twice, with some settings."""
     _, _, files = stock_detector("fpn", tmp_path)
+
+    def build(*settings):
+        for fast in (True, False):
+            overrides = [*settings, "SFOD.FAST_KERNELS", fast]
+            cfg, weights, _ = open_model(files["config"], "", overrides, files["weights"])
+            model = load_model(cfg, weights)
+            assert can_sample(model.proposal_generator) == fast
+            yield model
+
+    return build
+
+
+def random_images():
     torch.manual_seed(0)
-    images = [torch.rand(3, *size) * 255 for size in ((64, 96), (50, 70), (64, 64))]
+    return [torch.rand(3, *size) * 255 for size in ((64, 96), (50, 70), (64, 64))]
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.3])
+def test_an_rcnns_losses_when_every_anchor_and_roi_is_sampled(fast_and_stock, beta):
     boxes = Boxes(torch.tensor([[0.0, 0, 20, 18], [30, 20, 70, 50], [20, 5, 40, 25]]))
-    labels = [Instances((64, 96), gt_boxes=boxes, gt_classes=torch.tensor([0, 1, -1]))] * 2
-    labels.append(labels[0][:0])
+    labels = Instances((64, 96), gt_boxes=boxes, gt_classes=torch.tensor([0, 1, -1]))
+    settings = ["MODEL.RPN.SMOOTH_L1_BETA", beta, "MODEL.RPN.LOSS_WEIGHT", 2.0]
+    settings += ["MODEL.RPN.BATCH_SIZE_PER_IMAGE", 5000, "MODEL.RPN.POST_NMS_TOPK_TRAIN", 60]
+    settings += ["MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", 500]
     losses, parameters = [], []
-    for fast in (True, False):
-        cfg, weights, _ = open_model(
-            files["config"], "", ["SFOD.FAST_KERNELS", fast], files["weights"]
-        )
-        model = load_model(cfg, weights).train()
-        assert can_sample(model.proposal_generator) == fast
-        torch.manual_seed(0)
+    for model in fast_and_stock(*settings):
         with EventStorage():
-            losses.append(
-                torch.stack(list(RCNNPass(model, images).supervised(labels, False).values()))
-            )
-        trained = (model.backbone.bottom_up.res5, model.proposal_generator)
+            run = RCNNPass(model.train(), random_images())
+            losses.append(run.supervised([labels, labels[1:], labels[:0]]))
+        trained = (model.backbone.bottom_up.res5, model.proposal_generator, model.roi_heads)
         parameters.append([x for part in trained for x in part.parameters()])
-    assert_same(*losses, parameters)
+    fast, stock = losses
+    torch.testing.assert_close(fast, stock, rtol=1e-4, atol=0)
+    assert_same(sum(fast.values()), sum(stock.values()), parameters, tolerance=2e-3)
+
+
+def test_a_sample_has_its_share_of_foreground_and_is_random():
+    torch.manual_seed(0)
+    kinds = torch.tensor([[1] * 8 + [0] * 8, [1] + [0] * 15, [1] * 3 + [0] * 2 + [-1] * 11])
+    chosen = set()
+    for _ in range(20):
+        indices, in_sample = sample(kinds == 1, kinds == 0, 8, 0.25)
+        drawn = [row[own[kept]].tolist() for row, own, kept in zip(kinds, indices, in_sample)]
+        assert drawn == [[1] * 2 + [0] * 6, [1] + [0] * 7, [1] * 2 + [0] * 2]
+        chosen.update(indices[0].tolist())
+    assert chosen == set(range(16))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        [],
+        ["MODEL.PROPOSAL_GENERATOR.MIN_SIZE", 12, "TEST.DETECTIONS_PER_IMAGE", 3],
+    ],
+)
+@torch.no_grad()
+def test_an_rcnns_proposals_and_detections(fast_and_stock, settings):
+    results = []
+    for model in fast_and_stock(*settings):
+        RCNNPass(model, [torch.zeros(3, 32, 32)]).detections()  # leaves other anchors in the cache
+        run = RCNNPass(model, random_images())
+        found = [(x.pred_boxes.tensor, x.scores, x.pred_classes) for x in run.detections()]
+        assert len(found[0][0])
+        results.append([run.candidates(1), found])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("agnostic", [False, True])
+def test_detections_leave_out_what_is_not_finite(agnostic):
+    torch.manual_seed(0)
+    stock = FastRCNNOutputLayers(
+        ShapeSpec(4),
+        box2box_transform=Box2BoxTransform((10, 10, 5, 5)),
+        num_classes=3,
+        cls_agnostic_bbox_reg=agnostic,
+    )
+    fast = copy.deepcopy(stock)
+    accelerate(fast)
+    corners = torch.rand(9, 2) * 40
+    boxes = torch.cat([corners, corners + 20], dim=1).split([6, 0, 3])
+    proposals = [Instances((50, 45), proposal_boxes=Boxes(own)) for own in boxes]
+    logits, deltas = torch.randn(9, 4), torch.randn(9, 4 if agnostic else 12)
+    logits[1, 0] = deltas[7, 1] = torch.nan
+    results = [
+        [(x.pred_boxes.tensor, x.scores, x.pred_classes) for x in found]
+        for found, _ in (layer.inference((logits, deltas), proposals) for layer in (fast, stock))
+    ]
+    torch.testing.assert_close(*results)
 
 
 def test_a_shared_pass_gives_each_loss_its_own_scale():

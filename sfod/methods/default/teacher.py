@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from functools import cache, partial
 from itertools import chain
@@ -17,6 +17,7 @@ from torch import nn
 from sfod.data.duplicates import Gallery, thumbnail
 from sfod.data.haze import dehaze, look_hazy
 from sfod.data.loader import Input
+from sfod.data.views import CONFIDENT_SCORE
 from sfod.methods.base import Method
 from sfod.methods.default.agreement import consensus_ap, flip_consistency
 from sfod.methods.default.statistics import (
@@ -42,7 +43,16 @@ SAMPLE_SIZE = 32
 SHARES = (1 / 3, 1)
 GAINS = (2.0, 4.0)
 _DEHAZED = "the source's statistics on dehazed images"
+_MANY_CLASSES = 20  # as Pascal VOC has
 _MAX_LABELLED = 200  # images on which outside teachers are calibrated
+
+
+def is_narrower(labels: Iterable[Instances], num_classes: int) -> bool:
+    """Whether a target is far narrower than what a general-purpose detector was trained on: of at
+    least 20 classes, under a quarter have a confident box among its `labels`."""
+    confident = (found.pred_classes[found.scores >= CONFIDENT_SCORE] for found in labels)
+    shown = {label for classes in confident for label in classes.tolist()}
+    return num_classes >= _MANY_CLASSES and len(shown) < num_classes / 4
 
 
 def choose_scale(agreement: Callable[[float], float], scales: Sequence[float]) -> float:
@@ -114,19 +124,18 @@ class ConsensusTeacher(nn.Module):
         if self.dehazes:
             batch = [record | {"image": dehaze(record["image"])} for record in batch]
         with torch.no_grad(), model.autocast():
-            return [x.to("cpu") for x in detect(model.run(self.network, batch), scale, mirror)]
+            return detect(model.run(self.network, batch), scale, mirror)
 
     def _own(self, view: DetectView) -> list[Instances]:
         """The detector's own opinion on the images that `view` shows it."""
         return view(1, False) if self.views is None else self.views.detect(view, self.scale)
 
-    def _join(self, record: Input, own: Instances) -> Instances:
-        return own if self.outside is None else self.outside.join(record, own)
+    def _join(self, batch: Sequence[Input], own: Sequence[Instances]) -> Sequence[Instances]:
+        return own if self.outside is None else self.outside.join(batch, own)
 
-    def label(self, model: Learner, batch: list[Input]) -> list[Instances]:
+    def label(self, model: Learner, batch: list[Input]) -> Sequence[Instances]:
         """The consensus on each image of a batch."""
-        own = self._own(partial(self.detect, model, batch))
-        return [self._join(record, found) for record, found in zip(batch, own)]
+        return self._join(batch, self._own(partial(self.detect, model, batch)))
 
     def calibrate(
         self,
@@ -166,11 +175,13 @@ class ConsensusTeacher(nn.Module):
         if self.outside is not None:
             self.outside.calibrate(records, own, self.dehazes)
         labels = {
-            record["index"]: self._join(record, found)
-            for record, found in zip(records, own)
+            record["index"]: found
+            for record, found in zip(records, self._join(records, own))
             if "instances" not in record
         }
         self.sample_labels = dict(ChainMap(*comm.all_gather(labels)))
+        num_classes = model.adapter.num_classes(method.cfg)
+        self.shifted |= is_narrower(self.sample_labels.values(), num_classes)
 
     def _choose_statistics(
         self,

@@ -7,7 +7,7 @@ from detectron2.structures import Instances
 
 from sfod.data.classes import find_class
 from sfod.data.views import CONFIDENT_SCORE
-from sfod.modeling.adapters.detector import MATCH_IOU, best_overlap
+from sfod.modeling.boxes import MATCH_IOU, best_overlap
 
 _MIN_OVERLAPS = 3  # boxes, so that a coincidence is no match
 _MIN_PURITY = 2 / 3

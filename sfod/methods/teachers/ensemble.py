@@ -1,7 +1,7 @@
 """A run's outside teachers, and their vote on an image."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import chain
 from typing import Any
@@ -14,7 +14,7 @@ from torch import nn
 
 from sfod.data.haze import dehaze
 from sfod.data.images import read_image
-from sfod.data.loader import Input, Loader, fit_to
+from sfod.data.loader import Input, Loader, batched, fit_to
 from sfod.errors import SfodError, some
 from sfod.methods.teachers.class_matching import match_by_name, match_by_overlap, translate
 from sfod.methods.teachers.detection_cache import cached_detections
@@ -102,20 +102,23 @@ class OutsideTeachers(nn.Module):
                 raise SfodError(f"The teacher {self.teachers[kind].name} has since changed.")
         self.teachers = {kind: self.teachers[kind] for kind in self.calibrations}
 
-    def _detect(self, kind: str, record: Input) -> Instances | None:
-        """A teacher's detections in its own classes, in the pixels of the record's image."""
-        image = read_image(record["file_name"], self.pixel_range)  # at its full size
-        if self.calibrations[kind].dehazes:
-            image = dehaze(image)
-        found = cached_detections(self.teachers[kind], image, record["file_name"])
-        return None if found is None else fit_to(found, tuple(record["image"].shape[1:]), [])
+    def _detect(self, kind: str, records: Iterable[Input]) -> Iterator[Instances | None]:
+        """A teacher's detections in its own classes, in the pixels of each record's image."""
+        teacher = self.teachers[kind]
+        for batch in batched(records, teacher.batch_size):
+            files = [record["file_name"] for record in batch]
+            images = [read_image(file, self.pixel_range) for file in files]  # at their full size
+            if self.calibrations[kind].dehazes:
+                images = [dehaze(image) for image in images]
+            for record, found in zip(batch, cached_detections(teacher, images, files)):
+                yield None if found is None else fit_to(found, tuple(record["image"].shape[1:]), [])
 
     def _compare(self, kind: str, records: Sequence[Input], own: Sequence[Instances]) -> list[Any]:
         """For each image of all processes that a teacher has an opinion on: the detector's
         detections, the teacher's, and any true labels."""
-        rows = []
-        for record, mine in zip(track(records, "Calibrating a teacher"), own, strict=True):
-            if (theirs := self._detect(kind, record)) is not None:
+        rows, found = [], self._detect(kind, track(records, "Calibrating a teacher"))
+        for record, mine, theirs in zip(records, own, found, strict=True):
+            if theirs is not None:
                 rows.append((mine, theirs, record.get("instances")))
         return list(chain(*comm.all_gather(rows)))
 
@@ -151,14 +154,18 @@ class OutsideTeachers(nn.Module):
                 "Teacher %s, on the class %s, from its %s: weight %s, %s boxes added.", *row
             )
 
-    def join(self, record: Input, own: Instances) -> Instances:
-        """The detector's detections `own` on an image, fused with the teachers'."""
-        opinions, weights = [], []
-        for kind, calibration in self.calibrations.items():
-            if any(calibration.weights) and (found := self._detect(kind, record)) is not None:
-                opinions.append(translate(found, calibration.matches))
-                weights.append(calibration.weights)
-        return fuse_weighted(own, opinions, torch.tensor(weights)) if opinions else own
+    def join(self, records: Sequence[Input], own: Sequence[Instances]) -> list[Instances]:
+        """The detector's detections `own` on each image, fused with the teachers'."""
+        voters = {kind: x for kind, x in self.calibrations.items() if any(x.weights)}
+        fused = []
+        for mine, *answers in zip(own, *(self._detect(kind, records) for kind in voters)):
+            opinions, weights = [], []
+            for calibration, found in zip(voters.values(), answers):
+                if found is not None:
+                    opinions.append(translate(found, calibration.matches))
+                    weights.append(calibration.weights)
+            fused.append(fuse_weighted(mine, opinions, torch.tensor(weights)) if opinions else mine)
+        return fused
 
     def table(self) -> list[list[str]]:
         """The class matching and the weights, with a heading; no rows without a teacher."""

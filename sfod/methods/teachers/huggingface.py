@@ -1,6 +1,7 @@
 """A pretrained object detector from the Hugging Face hub, or from a folder, as a teacher."""
 
 import hashlib
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from sfod.modeling.fast import accelerate
 from sfod.registry import TEACHERS
 
 DEFAULT_MODEL = "facebook/detr-resnet-50"
+_GPU_BATCH = 4  # a CPU gains nothing from a batch
 _SAME_MODEL = 0.99  # the cosine between a model's weights and those of its adapted copy is higher
 
 
@@ -43,6 +45,7 @@ class HuggingFaceTeacher(Teacher):
         if short_side < 32:
             raise ValueError("short_side must be at least 32")
         self.name, self.device, self.bfloat16 = str(model), torch.device(device), bfloat16
+        self.batch_size = 1 if self.device.type == "cpu" else _GPU_BATCH
         failure = TeacherUnavailable if optional else SfodError
         try:
             self.detector = HuggingFaceDetector(name=self.name)
@@ -68,10 +71,13 @@ class HuggingFaceTeacher(Teacher):
             digest.update(weight.contiguous().numpy().tobytes())
         return digest.hexdigest()
 
-    @torch.no_grad()
     def detect(self, image: Tensor, file_name: str) -> Instances:
+        return self.detect_batch([image], [file_name])[0]
+
+    @torch.no_grad()
+    def detect_batch(self, images: Sequence[Tensor], file_names: Sequence[str]) -> list[Instances]:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
-            return self.detector.detect([image.to(self.device)], resize=True)[0]
+            return self.detector.detect([image.to(self.device) for image in images], resize=True)
 
 
 @torch.no_grad()

@@ -17,12 +17,14 @@ class Teacher:
         fingerprint: changes whenever its detections could. If it is not empty, the detections are
             cached under it and the image's pixels.
         bfloat16: whether it computes in that precision. Those detections are cached apart.
+        batch_size: the most images that `detect_batch` is given.
     """
 
     name: str
     classes: Sequence[str]
     fingerprint: str = ""
     bfloat16: bool = False
+    batch_size: int = 1
 
     def detect(self, image: Tensor, file_name: str) -> Instances | None:
         """The detections on an image [3, H, W] of uint8 RGB, in its pixels.
@@ -31,6 +33,12 @@ class Teacher:
         None means that the teacher has no opinion on this image, not that the image is empty.
         """
         raise NotImplementedError
+
+    def detect_batch(
+        self, images: Sequence[Tensor], file_names: Sequence[str]
+    ) -> Sequence[Instances | None]:
+        """`detect` on each image. A teacher that is faster on several at once overrides this."""
+        return [self.detect(image, name) for image, name in zip(images, file_names)]
 
 
 class TeacherUnavailable(SfodError):

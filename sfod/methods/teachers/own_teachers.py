@@ -61,4 +61,4 @@ class EmaTeacher:
             found = detect(model.run(model.teacher, batch))
         weights = torch.tensor([1 - self.weight, self.weight])
         for record, own in zip(batch, found):
-            record["detections"] = fuse([record["detections"], own.to("cpu")], weights)
+            record["detections"] = fuse([record["detections"], own], weights)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sfod.data.views import CONFIDENT_SCORE
 from sfod.methods.default.agreement import consensus_ap
-from sfod.modeling.adapters.detector import MATCH_IOU
+from sfod.modeling.boxes import MATCH_IOU
 from sfod.modeling.fusion import fuse, matches
 
 _SCALE = 1.5

@@ -12,14 +12,14 @@ import torch.nn.functional as F
 from detectron2.config import CfgNode
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
-from torchvision.ops import box_area, box_iou
+from torchvision.ops import box_area
 
 from sfod.data.loader import Input
 from sfod.errors import SfodError
 from sfod.losses import Rows
 from sfod.modeling.adapters.interface import Pass
+from sfod.modeling.boxes import MATCH_IOU, best_overlap
 
-MATCH_IOU = 0.5
 _STOCK_LOSSES = re.compile(r"loss_(cls|box_reg|rpn_cls|rpn_loc)(_stage\d+)?")
 
 
@@ -68,12 +68,6 @@ class StageOutputs:
     outputs: BoxOutputs
     box_coder: Any
     min_iou: float
-
-
-def best_overlap(boxes: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
-    """Each box's highest IoU with `others`, and which that is; 0 and len(others) with none."""
-    overlap, index = F.pad(box_iou(boxes, others).nan_to_num(), (0, 1)).max(dim=1)
-    return overlap, index
 
 
 def clipped(detections: list[Instances]) -> list[Instances]:
@@ -196,7 +190,14 @@ class DetectorPass(Pass):
             boxes.clip(size)
             # An object that a crop has mostly cut away is ignored.
             taught = (target.gt_classes >= 0) & (boxes.area() > 0.5 * box_area(whole))
-            labels = Instances(size, gt_boxes=boxes, gt_classes=target.gt_classes)
-            objects.append(labels[taught].to(device))
-            ignored.append(boxes.tensor[~taught & boxes.nonempty()].to(device))
+            corners, classes, regions = (
+                x.to(device, non_blocking=True)
+                for x in (
+                    boxes.tensor[taught],
+                    target.gt_classes[taught],
+                    boxes.tensor[~taught & boxes.nonempty()],
+                )
+            )
+            objects.append(Instances(size, gt_boxes=Boxes(corners), gt_classes=classes))
+            ignored.append(regions)
         return self.box_losses(objects, ignored, heads) | self.custom_losses(objects)

@@ -57,7 +57,7 @@ class Pass:
         self.windows = own if windows is None else windows
         scales = own[:, 2:] / (self.windows[:, 2:] - self.windows[:, :2])
         self._on_host = torch.stack([self.windows[:, :2].repeat(1, 2), scales.repeat(1, 2)], dim=1)
-        self._on_device = self._on_host.to(images[0].device)
+        self._on_device = self._on_host.to(images[0].device, non_blocking=True)
 
     @staticmethod
     def num_classes(cfg: CfgNode) -> int:

@@ -5,23 +5,23 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from detectron2.modeling import StandardROIHeads
 from detectron2.modeling.poolers import assign_boxes_to_levels
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
 from sfod.modeling.adapters.detector import (
-    MATCH_IOU,
     BoxOutputs,
     BoxSites,
     DetectorPass,
     StageOutputs,
-    best_overlap,
     boxes_only,
 )
-from sfod.modeling.fast.sampled_rpn import can_sample, head_at
+from sfod.modeling.boxes import MATCH_IOU, best_overlap, gather_boxes, pad_batch, sample_rois
+from sfod.modeling.fast.batched_heads import BatchedOutputLayers
+from sfod.modeling.fast.sampled_rpn import ANCHOR_IGNORE_IOU, can_sample, sampled_losses
 from sfod.registry import ADAPTERS
-
-_ANCHOR_IGNORE_IOU = 0.3  # below it, detectron2 calls an anchor background
 
 
 def _first(stages: Any) -> Any:
@@ -33,6 +33,17 @@ def dense_heads(model: Any) -> list[str]:
     """Those of "mask" and "keypoint" for which a model has a head of detectron2's kind."""
     heads = getattr(model, "roi_heads", None)
     return [x for x in ("mask", "keypoint") if hasattr(getattr(heads, f"{x}_head", None), "layers")]
+
+
+def _can_batch(heads: Any) -> bool:
+    """Whether they are detectron2's own heads on sfod's faster layers, and choose their RoIs as
+    `sample_rois` does."""
+    return (
+        type(heads) is StandardROIHeads
+        and type(heads.box_predictor) is BatchedOutputLayers
+        and heads.proposal_append_gt
+        and heads.proposal_matcher.thresholds[1:-1] == [MATCH_IOU]
+    )
 
 
 @ADAPTERS.register("GeneralizedRCNN")
@@ -154,7 +165,7 @@ class RCNNPass(DetectorPass):
     def site_levels(self, sites: BoxSites) -> Tensor:
         pooler = self._pooler
         return assign_boxes_to_levels(
-            self.view_boxes(sites),
+            [Boxes.cat(self.view_boxes(sites))],
             pooler.min_level,
             pooler.max_level,
             pooler.canonical_box_size,
@@ -172,30 +183,44 @@ class RCNNPass(DetectorPass):
     def _rpn_losses(self, objects: list[Instances], ignored: list[Tensor]) -> dict[str, Tensor]:
         rpn = self.model.proposal_generator
         anchors, logits, deltas = self._rpn
-        labels, matched = map(torch.stack, rpn.label_and_sample_anchors(anchors, objects))
-        # [B, n]. An image with fewer sampled anchors than n is filled up with ones of label -1.
-        count = min(rpn.batch_size_per_image, labels.shape[1])
-        sampled = (labels >= 0).float().topk(count, dim=1).indices
-        boxes, own = Boxes.cat(anchors).tensor[sampled], labels.gather(1, sampled)
-        overlaps = torch.stack([best_overlap(*pair)[0] for pair in zip(boxes, ignored)])
-        own = own.masked_fill((own == 0) & (overlaps > _ANCHOR_IGNORE_IOU), -1)
-        if not can_sample(rpn):
-            labels = labels.scatter(1, sampled, own)
-            return rpn.losses(anchors, logits, list(labels), deltas, list(matched))
+        if can_sample(rpn):
+            maps, boxes = [self.maps[x] for x in rpn.in_features], [x.gt_boxes for x in objects]
+            return sampled_losses(rpn, maps, Boxes.cat(anchors), boxes, ignored)
 
-        # detectron2's loss takes one set of anchors for all images. Each gets the whole batch's,
-        # with the label -1 on those of the others.
-        maps, batch = [self.maps[name] for name in rpn.in_features], len(own)
-        objectness, offsets = head_at(rpn.rpn_head, maps, sampled)
-        truth = matched.gather(1, sampled[..., None].expand(-1, -1, 4))
-        is_own = torch.eye(batch, dtype=torch.bool, device=own.device)[..., None]
-        return rpn.losses(
-            [Boxes(boxes.flatten(0, 1))],
-            [objectness.flatten().expand(batch, -1)],
-            list(torch.where(is_own, own, -1).flatten(1)),
-            [offsets.flatten(0, 1).expand(batch, -1, -1)],
-            [truth.flatten(0, 1)] * batch,
+        labels, matched = rpn.label_and_sample_anchors(anchors, objects)
+        for own, regions in zip(labels, ignored):
+            background = (own == 0).nonzero()[:, 0]
+            overlap, _ = best_overlap(Boxes.cat(anchors).tensor[background], regions)
+            own[background[overlap > ANCHOR_IGNORE_IOU]] = -1
+        return rpn.losses(anchors, logits, labels, deltas, matched)
+
+    def _batched_head_losses(
+        self, objects: list[Instances], ignored: list[Tensor]
+    ) -> dict[str, Tensor]:
+        """The box head's own losses, on RoIs that are sampled for all images at once."""
+        heads, device = self.model.roi_heads, self.images[0].device
+        # One more empty box gives an image without objects something to match.
+        truth = F.pad(pad_batch([x.gt_boxes.tensor for x in objects], device), (0, 0, 0, 1))
+        classes = F.pad(pad_batch([x.gt_classes for x in objects], device), (0, 1))
+        boxes, in_sample = sample_rois(
+            pad_batch([x.proposal_boxes.tensor for x in self._proposals], device),
+            truth,
+            pad_batch(ignored, device),
+            heads.batch_size_per_image,
+            heads.positive_fraction,
         )
+        overlap, nearest = best_overlap(boxes, truth)
+        labels = classes.gather(1, nearest).masked_fill(overlap < MATCH_IOU, heads.num_classes)
+        outputs = self._head([Boxes(own) for own in boxes])
+        rows = in_sample.flatten().nonzero()[:, 0]
+        rois = Instances(
+            self.sizes[0],
+            proposal_boxes=Boxes(boxes.flatten(0, 1)),
+            gt_boxes=Boxes(gather_boxes(truth, nearest).flatten(0, 1)),
+            gt_classes=labels.flatten(),
+        )
+        predictions = (x.flatten(1).index_select(0, rows) for x in (outputs.logits, outputs.deltas))
+        return heads.box_predictor.losses(tuple(predictions), [rois[rows]])
 
     def box_losses(
         self, objects: list[Instances], ignored: list[Tensor], heads: bool
@@ -203,6 +228,8 @@ class RCNNPass(DetectorPass):
         losses = self._rpn_losses(objects, ignored)
         if not heads:
             return losses
+        if _can_batch(self.model.roi_heads):
+            return losses | self._batched_head_losses(objects, ignored)
 
         proposals = []
         for found, truth, regions in zip(self._proposals, objects, ignored):

@@ -9,13 +9,8 @@ from detectron2.config import CfgNode
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from sfod.modeling.adapters.detector import (
-    BoxOutputs,
-    BoxSites,
-    DetectorPass,
-    best_overlap,
-    clipped,
-)
+from sfod.modeling.adapters.detector import BoxOutputs, BoxSites, DetectorPass, clipped
+from sfod.modeling.boxes import best_overlap
 from sfod.registry import ADAPTERS
 
 LEAST_POSITIVES = 8  # an image; keeps the loss of a batch without objects in scale

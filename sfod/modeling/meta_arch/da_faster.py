@@ -24,6 +24,7 @@ from sfod.errors import SfodError
 from sfod.losses import scale_gradient
 from sfod.losses.needs import Need
 from sfod.modeling.adapters.detector import BoxSites, DetectorPass
+from sfod.modeling.boxes import apply_by_level
 from sfod.modeling.fast.shared_pass import SharedPass
 from sfod.modeling.meta_arch.learner import TARGET_ADVICE, Learner
 from sfod.modeling.meta_arch.step import Step, Term
@@ -70,6 +71,11 @@ class Side:
     def sites(self) -> BoxSites:
         return self.step.source_sites if self.label == 1 and self.step.labeled else self.step.sites
 
+    @cached_property
+    def levels(self) -> Tensor:
+        """[R], the index of the level that each RoI is pooled from."""
+        return self.run.site_levels(self.sites)
+
     def _crops(self) -> Iterator[tuple[nn.Module, list[Tensor]]]:
         """For each level, its discriminator and the images' maps without padding.
 
@@ -114,11 +120,7 @@ class Side:
             features = scale_gradient(self.run.outputs(sites).features, scale)
         if len(discriminators) == 1:
             return discriminators[0](features).float().flatten()
-        levels = self.run.site_levels(sites).clamp(max=len(discriminators) - 1)
-        logits = features.new_zeros(len(features), dtype=torch.float32)
-        for level, discriminator in enumerate(discriminators):
-            logits[levels == level] = discriminator(features[levels == level]).float().flatten()
-        return logits
+        return apply_by_level(list(discriminators), features, self.levels).float().flatten()
 
 
 def _sides(step: Step) -> tuple[Side, Side]:
@@ -200,7 +202,7 @@ class AlignmentConsistency(Term):
             for level, stride in zip(levels, strides)
         ]
         probs = torch.cat(inside, dim=1).mean(dim=(2, 3))
-        return probs.gather(1, side.run.site_levels(side.sites)[:, None])[:, 0]
+        return probs.gather(1, side.levels[:, None])[:, 0]
 
     def forward(self, step: Step) -> Tensor:
         differences = [

@@ -222,6 +222,8 @@ class Learner(nn.Module):
             incompatible = super().load_state_dict(state_dict, strict, assign)
             if not any(key.startswith("teacher.") for key in state_dict):
                 self.reset_teacher()
+            elif self.start is not None and not any(key.startswith("start.") for key in state_dict):
+                self.start.load_state_dict(self.teacher.state_dict())
             return incompatible
         load_strictly(self.student, state_dict, "The checkpoint")
         self.reset_teacher()

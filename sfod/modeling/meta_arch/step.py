@@ -92,8 +92,9 @@ class Step:
         """The labeller's targets from the `detections`."""
         labeler, detections = self.learner.labeler, self.detections
         assert labeler is not None
-        if isinstance(labeler, nn.Module):  # it may hold tensors
-            detections = [found.to(self.learner.device) for found in detections]
+        # A module may hold tensors. A function chooses faster among so few boxes on the CPU.
+        device = self.learner.device if isinstance(labeler, nn.Module) else "cpu"
+        detections = [found.to(device) for found in detections]
         with torch.no_grad():
             targets = [labeler(found) for found in detections]
         count = sum(int((target.gt_classes >= 0).sum()) for target in targets)
