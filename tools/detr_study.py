@@ -1,17 +1,17 @@
 #!/usr/bin/env python
-"""Adapt facebook/detr-resnet-50 to parts of the benchmark, and check what it forgets.
+"""Adapt facebook/detr-resnet-50 to the benchmark's shifts, and check what it forgets.
 
     tools/detr_study.py BENCHMARK SHIFT ...
 
-Forgetting is measured on photos of animals, which no driving scene shows: it is the fraction of the
-source model's confident boxes there that the adapted model still finds with confidence. Any
-change loses some doubtful boxes, so the source model on mirrored photos is counted in the same way.
-Runs are kept in output/detr.
+It needs a GPU, or most of a day for each shift. Forgetting is measured on photos of animals, which
+no driving scene shows. Any change loses some doubtful boxes, so the source model on mirrored photos
+is counted in the same way. Runs are kept in output/detr.
 """
 
 import os
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from detectron2.structures import Instances
@@ -29,30 +29,40 @@ from sfod.report.results import read_results
 
 MODEL = "facebook/detr-resnet-50"
 OUTPUT = Path("output/detr")
-PARTS = {"fog": ("15%", "30%"), "night": ("15%", "15%"), "day": ("8%", "15%")}  # of train and val
 ANIMALS = ("dog", "elephant", "giraffe", "horse")
-PHOTOS = 12  # of each
+
+
+class Animals(NamedTuple):
+    """A model's confident boxes on animals in each photo, and the class that each photo shows."""
+
+    boxes: list[Instances]
+    classes: list[int]
 
 
 @torch.no_grad()
-def find_animals(name: str | Path, photos: Path, mirror: bool = False) -> list[Instances]:
-    """A model's confident boxes on animals in each photo, which it sees flipped if `mirror`."""
+def find_animals(name: str | Path, photos: Path, mirror: bool = False) -> Animals:
+    """What a model finds in the photos, which it sees flipped if `mirror`."""
     cfg, weights, classes = open_model(None, "", [], name=name)
     model = load_model(cfg, weights)
     animals = torch.tensor([classes.index(animal) for animal in ANIMALS])
-    files = [file for animal in ANIMALS for file in sorted((photos / animal).iterdir())[:PHOTOS]]
+    files = [file for animal in ANIMALS for file in sorted((photos / animal).iterdir())]
     flips, found = [-1] if mirror else [], []
     for file in files:
         boxes = model([{"image": read_image(str(file), []).flip(flips)}])[0]["instances"].to("cpu")
         boxes = fit_to(boxes, boxes.image_size, flips)
         is_animal = torch.isin(boxes.pred_classes, animals)
         found.append(boxes[is_animal & (boxes.scores >= CONFIDENT_SCORE)])
-    return found
+    return Animals(found, [classes.index(file.parent.name) for file in files])
 
 
-def count_kept(source: list[Instances], other: list[Instances]) -> int:
-    """How many of the `source` boxes are among the `other` ones."""
-    return sum(int(matches(*both).any(dim=1).sum()) for both in zip(source, other))
+def describe(source: Animals, other: Animals) -> str:
+    """In how many photos `other` finds the animal, and how many of the `source` boxes it keeps."""
+    right = sum(label in boxes.pred_classes for boxes, label in zip(*other))
+    kept = sum(int(matches(*both).any(dim=1).sum()) for both in zip(source.boxes, other.boxes))
+    return (
+        f"finds the animal in {right} of {len(other.boxes)} photos, "
+        f"and keeps {kept} of {sum(map(len, source.boxes))} boxes"
+    )
 
 
 def main() -> None:
@@ -61,18 +71,16 @@ def main() -> None:
     keep_freed_memory()
     photos = data / "pacs/photo"
     source = find_animals(MODEL, photos)
-    total, mirrored = sum(map(len, source)), find_animals(MODEL, photos, mirror=True)
-    print(f"On mirrored photos the source keeps {count_kept(source, mirrored)} of {total} animals.")
+    print(f"The source model {describe(source, source)}.")
+    print(f"On mirrored photos it {describe(source, find_animals(MODEL, photos, mirror=True))}.")
     for shift in sys.argv[2:]:
-        train, val = (f"{name}[:{part}]" for name, part in zip(SHIFTS[shift], PARTS[shift]))
-        folder = OUTPUT / shift
+        (train, val), folder = SHIFTS[shift], OUTPUT / shift
         if val not in read_results(folder):
             sfod.adapt(model=MODEL, images=train, output=folder, dataset=val, resume=True)
         result = read_results(folder)[val]
-        kept = count_kept(source, find_animals(folder / "model", photos))
         print(
-            f"{shift}: from {steady_ap50(result['source']):.1f} to {steady_ap50(result):.1f} on "
-            f"{result['protocol']['images']} frames; {kept} of {total} animals are kept."
+            f"{shift}: from {steady_ap50(result['source']):.1f} to {steady_ap50(result):.1f}. "
+            f"It {describe(source, find_animals(folder / 'model', photos))}."
         )
 
 

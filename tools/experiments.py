@@ -1,7 +1,7 @@
 """The detection experiments of docs/results.md: each a function of its output folder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from statistics import mean
@@ -33,12 +33,31 @@ RECIPES: dict[str, dict[str, Any]] = {  # and how each is shortened; all run wit
     "tent": {},
     **dict.fromkeys(["shot", "rpl", "slr", "sentry", "s4t"], _BRIEF),
 }
-ABLATIONS: dict[str, dict[str, Any]] = {
-    "statistics_only": {"SOLVER.MAX_ITER": 0},
+VARIATIONS: dict[str, dict[str, Any]] = {  # of the default method, each by one setting
+    "1000_steps": {"SOLVER.MAX_ITER": 1000},
+    "double_rate": {"SOLVER.BASE_LR": 2e-4},
+    "half_rate": {"SOLVER.BASE_LR": 5e-5},
+    "res5_trains": {"SFOD.FROZEN": []},
+    "start_fraction": {"SFOD.START_FRACTION": 0.25},
+    "whole_images": {"SFOD.VIEWS.focus": None},
+    "larger_images": {"SFOD.VIEWS.rescale.scale": [1.0, 1.5]},
     "no_super_target": {"SFOD.VIEWS.super_target": None},
+    "blur": {"SFOD.VIEWS.blur": {}},
+    "erase": {"SFOD.VIEWS.erase": {}},
+    "low_midpoint": {"SFOD.LOSSES.scored_boxes.midpoint": 0.25},
+    "high_midpoint": {"SFOD.LOSSES.scored_boxes.midpoint": 0.4},
     "unbalanced": {"SFOD.METHOD.guarded.balance": 0.0},
     "no_ema_vote": {"SFOD.TEACHERS.ema": None},
+    "early_ema_vote": {"SFOD.TEACHERS.ema": {"weight": 0.5, "start": 0.25}},
 }
+VARIED = [  # the experiments that each of those is tried on
+    "night/default",
+    "fog/default",
+    "night/folded",
+    "night/no_teacher",
+    "fog/no_teacher",
+    "night/30_labels",
+]
 _FINE_TUNING = {"SOLVER.MAX_ITER": 150, "SOLVER.IMS_PER_BATCH": 4}
 _TERMS = {
     "image": "image_alignment",
@@ -131,7 +150,8 @@ class Experiment:
 
 
 def experiments(models: Path) -> dict[str, Experiment]:
-    """By name: the shift, a slash, and the variant. A last `:N` is a further seed."""
+    """By name: the shift, a slash, and the variant. A last `:N` is a further seed, and a last
+    `+NAME` one of the `VARIATIONS`."""
     found = {"fog+night/no_teacher": Experiment(models, ["fog", "night"])}
     for shift in SHIFTS:
         on = partial(Experiment, models, [shift])
@@ -141,7 +161,6 @@ def experiments(models: Path) -> dict[str, Experiment]:
             "no_teacher": on(),
             **{f"default:{n}": on(teacher=None, overrides={"SEED": n}) for n in (1, 2)},
             **{f"no_teacher:{n}": on(overrides={"SEED": n}) for n in (1, 2)},
-            **{name: on(overrides=overrides) for name, overrides in ABLATIONS.items()},
             **{name: on(name, short | {"SFOD.GUARD": False}) for name, short in RECIPES.items()},
             "soap_after_statistics": on("soap", {"SFOD.NORM.BLEND": 1.0, "SFOD.GUARD": False}),
             "folded": on(teacher=None, folded=True),
@@ -153,4 +172,7 @@ def experiments(models: Path) -> dict[str, Experiment]:
             settings = {"DATASETS.TRAIN": [SHIFTS["day"][0]], "SFOD.LOSSES": off}
             variants[f"da_faster:{kept}"] = on("configs/recipes/da_faster_short.yaml", settings)
         found |= {f"{shift}/{name}": experiment for name, experiment in variants.items()}
+    for name in VARIED:
+        for variation, overrides in VARIATIONS.items():
+            found[f"{name}+{variation}"] = replace(found[name], overrides=overrides)
     return found

@@ -15,7 +15,16 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from experiments import ABLATIONS, DA_FASTER, OUTPUT, RECIPES, SHIFTS, experiments, steady_ap50
+from experiments import (
+    DA_FASTER,
+    OUTPUT,
+    RECIPES,
+    SHIFTS,
+    VARIATIONS,
+    VARIED,
+    experiments,
+    steady_ap50,
+)
 
 from sfod.comparison.table import spread
 from sfod.engine.runtime import keep_freed_memory
@@ -32,7 +41,6 @@ TABLES = [
         "30_labels",
         "30_labels_alone",
         "mixed",
-        *ABLATIONS,
     ],
     [*RECIPES, "soap_after_statistics"],
     [f"da_faster:{kept}" for kept in DA_FASTER],
@@ -62,6 +70,17 @@ def cell(recorded: dict[str, Any], shift: str, variant: str) -> str:
     return f"{mean(three):.1f}{seeds} ({mean(run['seven_classes'] for run in runs):.1f})"
 
 
+def variations_table(recorded: dict[str, Any]) -> str:
+    """The three-class figure of each of the `VARIATIONS`, with seed 0."""
+    lines = [f"| | {' | '.join(f'`{x}`' for x in VARIED)} |", "|---" * (len(VARIED) + 1) + "|"]
+    for variation in ("", *VARIATIONS):
+        suffix = f"+{variation}" if variation else ""
+        runs = [recorded.get(f"{name}{suffix} on {name.split('/')[0]}") for name in VARIED]
+        cells = [f"{run['three_classes']:.1f}" if run else "" for run in runs]
+        lines.append(f"| {f'`{variation}`' if variation else 'As shipped'} | {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
 def tables() -> list[str]:
     """Each of `TABLES` in Markdown, without the rows, columns and tables that have no figure."""
     recorded, texts = read_json(RECORD), []
@@ -73,7 +92,7 @@ def tables() -> list[str]:
                 lines.append(f"| `{variant}` | {' | '.join(cells)} |")
         if shifts:
             texts.append("\n".join(lines))
-    return texts
+    return [*texts, variations_table(recorded)]
 
 
 def main() -> None:

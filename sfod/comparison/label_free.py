@@ -11,8 +11,8 @@ from sfod.data.loader import open_target
 from sfod.losses import Rows, information_maximization
 from sfod.losses.distributed import all_cat
 from sfod.methods import Domains, Method
+from sfod.methods.consensus_score import consensus_score, detect_on
 from sfod.methods.default.teacher import ConsensusTeacher
-from sfod.methods.guard import score_detector
 from sfod.methods.teachers import OwnViews
 from sfod.modeling import Learner
 from sfod.modeling.build import adapter_for
@@ -37,7 +37,8 @@ def label_free_scores(cfg: CfgNode, paths: Sequence[str]) -> list[float]:
     teacher = ConsensusTeacher(first, OwnViews())
     teacher.calibrate(method, Learner(cfg, first), shares=())
     weights, labels = teacher.sample.images, teacher.sample_labels
-    return [score_detector(x, target, labels, weights, method.pass_size).mean for x in models]
+    found = (detect_on(model, target, weights, method.pass_size) for model in models)
+    return [consensus_score(own, labels, weights).mean for own in found]
 
 
 def _mutual_information(model: Any, batches: Sequence[list[dict[str, Any]]]) -> float:

@@ -42,8 +42,8 @@ class Candidates:
             score ≥ highest - max(1, min(0.1 · highest, 0.75 · (100 - highest)))
             score ≥ source + 0.1 · (agreement - 80)
 
-        The tolerance in the first condition is halved after a collapse. The second keeps a source
-        model that already agrees with the teacher, and so has little to learn from it. `agreement`
+        After a collapse, the first condition's tolerance is 1. The second keeps a source model
+        that already agrees with the teacher, and so has little to learn from it. `agreement`
         is its mean AP50 in the classes that have enough labels to judge. Stray labels of absent
         classes lower its score, and would look like much to learn.
 
@@ -53,7 +53,9 @@ class Candidates:
                 other candidate must lead the source model by 1.
         """
         source, highest = self.scores[SOURCE], max(self.scores.values())
-        tolerance = min(0.1 * highest, 0.75 * (100 - highest)) / (2 if self.collapses else 1)
+        tolerance = min(0.1 * highest, 0.75 * (100 - highest))
+        if self.collapses:
+            tolerance = 1
         agreement = fmean(self.source_by_class.values()) if self.source_by_class else source
         lead = 0.1 * (agreement - 80)
         if not may_correct_teacher:
@@ -94,7 +96,7 @@ class Candidates:
         return collapsed
 
     def record_collapse(self) -> None:
-        """Halve the tolerance, for the best so far too: its lower score may have been the start of
+        """Narrow the tolerance, for the best so far too: its lower score may have been the start of
         the collapse."""
         self.collapses += 1
         if self.scores[self.best_step] < self.required_score(may_correct_teacher=True):

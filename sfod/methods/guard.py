@@ -8,17 +8,18 @@ that all teachers share.
 
 import logging
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import torch
 from detectron2.structures import Instances
 
 from sfod.data.duplicates import Gallery, thumbnail
-from sfod.data.loader import Input, Loader
+from sfod.data.loader import Input
 from sfod.data.views import CONFIDENT_SCORE
 from sfod.methods.base import Method, evaluating
 from sfod.methods.candidates import SOURCE, Candidates, describe_candidate
-from sfod.methods.default.agreement import class_aps
+from sfod.methods.consensus_score import ByImage, Score, consensus_score, detect_on, score_with_vote
 from sfod.methods.default.consensus import Consensus
 from sfod.methods.default.teacher import ConsensusTeacher
 from sfod.methods.default.validation_sample import ValidationSample, reserved_images
@@ -30,42 +31,7 @@ logger = logging.getLogger(__name__)
 
 CHECKS = 4  # evenly spread over the run
 MIN_BOXES, MIN_IMAGES = 20, 6  # the evidence needed: confident boxes, and images that hold them
-_CLASS_EVIDENCE = 10  # the worth of labels from which a class is judged by itself
 _MIN_EXAMINED = 256  # images that are cleared for training, however short the schedule
-
-
-class Score(NamedTuple):
-    """A model's AP50 against the teachers' labels.
-
-    Attributes:
-        mean: over the classes. One whose labels are worth n counts n / (n + 10).
-        by_class: the AP50 of each class with n ≥ 10.
-        worth_by_class: n for each of those.
-    """
-
-    mean: float
-    by_class: dict[int, float]
-    worth_by_class: dict[int, float]
-
-
-def score_detector(
-    detector: Any,
-    target: Loader,
-    labels: Mapping[int, Instances],
-    weights: Mapping[int, float],
-    batch_size: int,
-) -> Score:
-    """Score a plain model against the teachers' `labels`, on the images in `weights`."""
-    found, indices = [], []
-    for batch in target.readable(list(weights), batch_size):
-        outputs = detector([{"image": record["image"]} for record in batch])
-        found += [output["instances"] for output in outputs]
-        indices += [record["index"] for record in batch]
-    aps, objects = class_aps(found, [labels[i] for i in indices], [weights[i] for i in indices])
-    shares = objects / (objects + _CLASS_EVIDENCE)
-    mean = float(aps @ shares / max(shares.sum(), 1e-6))
-    worth = {label: float(n) for label, n in enumerate(objects) if n >= _CLASS_EVIDENCE}
-    return Score(mean, {label: float(aps[label]) for label in worth}, worth)
 
 
 class Guard:
@@ -137,7 +103,8 @@ class Guard:
         self.candidates = Candidates()
         if self._lack_of_evidence(self.sample.images):
             return
-        score = self._score(self.source, SOURCE)
+        score = consensus_score(self._source_detections, self.labels, self.judged)
+        _log(score, SOURCE)
         self.candidates = Candidates({SOURCE: score.mean}, score.by_class, score.worth_by_class)
         if not _same_weights(self.model.exported, self.source):
             self._consider(0)
@@ -157,32 +124,29 @@ class Guard:
         """The images that candidates are scored on, with their weights."""
         return self.sample.held_out if self.judges_training else self.sample.images
 
-    def _score(self, network: Any, step: int) -> Score:
+    def _detect(self, network: Any) -> ByImage:
         with evaluating(self.model), self.model.autocast():
-            score = score_detector(
-                network, self.target, self.labels, self.judged, self.method.pass_size
-            )
-        by_class = ", ".join(f"{ap:.1f} in class {label}" for label, ap in score.by_class.items())
-        logger.info(
-            "AP50 against the teachers is %.1f for %s; by class: %s.",
-            score.mean,
-            describe_candidate(step),
-            by_class or "too few",
-        )
-        return score
+            return detect_on(network, self.target, self.judged, self.method.pass_size)
+
+    @cached_property
+    def _source_detections(self) -> ByImage:
+        return self._detect(self.source)
+
+    def _score(self, may_correct_teacher: bool) -> Score:
+        found = self._detect(self.model.exported)
+        if may_correct_teacher:
+            return score_with_vote(found, self._source_detections, self.labels, self.judged)
+        return consensus_score(found, self.labels, self.judged)
 
     def _consider(self, step: int) -> bool:
         # An untrained model has learnt nothing, unless it is the default method's teacher, whose
         # statistics have already won by flip consistency.
         has_learnt = step > 0 or isinstance(self.method, Consensus)
-        exported = self.model.exported
-        score = self._score(exported, step)
+        may_correct_teacher = self.shifted and has_learnt
+        score = self._score(may_correct_teacher)
+        _log(score, step)
         return self.candidates.consider(
-            step,
-            score.mean,
-            score.by_class,
-            exported,
-            may_correct_teacher=self.shifted and has_learnt,
+            step, score.mean, score.by_class, self.model.exported, may_correct_teacher
         )
 
     def groundwork(self) -> Iterator[None]:
@@ -262,6 +226,16 @@ class Guard:
         if step < max(scores):
             return f"{shipped}: later models scored lower against the teachers' labels"
         return shipped
+
+
+def _log(score: Score, step: int) -> None:
+    by_class = ", ".join(f"{ap:.1f} in class {label}" for label, ap in score.by_class.items())
+    logger.info(
+        "AP50 against the teachers is %.1f for %s; by class: %s.",
+        score.mean,
+        describe_candidate(step),
+        by_class or "too few",
+    )
 
 
 def _thumbnails(batch: list[Input]) -> list[torch.Tensor]:

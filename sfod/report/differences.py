@@ -12,7 +12,7 @@ from PIL import Image
 from sfod.data.images import read_image
 from sfod.evaluation import Detections
 from sfod.evaluation.matching import overlaps
-from sfod.modeling.adapters.detector import MATCH_IOU
+from sfod.modeling.boxes import MATCH_IOU
 from sfod.report.drawing import to_picture
 from sfod.verdict import Predictions
 

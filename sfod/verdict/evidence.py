@@ -12,12 +12,11 @@ from sfod.data.classes import Labels
 from sfod.data.dataset import OBJECT
 from sfod.evaluation import Detections
 from sfod.evaluation.matching import Matches, Reference
-from sfod.modeling.fusion import fuse
+from sfod.modeling.fusion import with_vote
 
 CONFIDENCE = 0.9  # of every interval
 _RESAMPLES = 500
 _MIN_BOXES = {"labels": 30, "estimate": 8}  # that a class needs in order to count
-_ADAPTED_VOTE = 0.2
 _HALF_WEIGHT_BOXES = 100  # estimated boxes, at which a class has half of the full weight
 
 
@@ -42,8 +41,7 @@ def estimated_reference(teachers: Instances, adapted: Detections) -> Reference:
     own = Instances(
         teachers.image_size, pred_boxes=Boxes(boxes), scores=scores, pred_classes=classes
     )
-    fused = fuse([teachers, own], torch.tensor([1 - _ADAPTED_VOTE, _ADAPTED_VOTE]))
-    found = Detections.of({"instances": fused})
+    found = Detections.of({"instances": with_vote(teachers, own)})
     s = found.scores.astype(float)
     return Reference(found.boxes, found.classes, s**2 / (s**2 + (1 - s) ** 2))
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from footage import Generated, Shot, with_sensor_noise, write_coco
-from support import TINY, changed, results_of, run, tasks_of, trained_of, weights_of
+from support import TINY, changed, detections, results_of, run, tasks_of, trained_of, weights_of
 
 import sfod
 from sfod.config import adaptation_config, recipe_names
@@ -15,9 +15,11 @@ from sfod.data.duplicates import Gallery, thumbnail
 from sfod.engine.updater import Updater
 from sfod.methods import Consensus, Domains, build_method
 from sfod.methods.candidates import SOURCE, Candidates
+from sfod.methods.consensus_score import Score, consensus_score, score_with_vote
 from sfod.methods.default.agreement import FlipConsistency
 from sfod.methods.default.statistics import shows_shift
-from sfod.methods.guard import Guard, Score
+from sfod.methods.default.teacher import is_narrower
+from sfod.methods.guard import Guard
 from sfod.modeling.fusion import unpack
 
 FOOTAGE = Generated()
@@ -81,7 +83,7 @@ def test_the_required_score():
         return candidates.required_score(may_correct_teacher)
 
     assert [required(0, x) for x in (60, 96, 100)] == [54, 93, 99]
-    assert required(0, 60, collapses=1) == 57
+    assert required(0, 60, collapses=1) == 59
     assert [required(x, x) for x in (60, 80, 95)] == [58, 80, 96.5]
     assert [required(x, x, may_correct_teacher=False) for x in (60, 80, 95)] == [61, 81, 96.5]
 
@@ -118,8 +120,8 @@ def test_the_latest_candidate_that_is_good_enough_is_kept():
     assert not worse.consider(0, 57, {}, network) and worse.best_step == SOURCE
 
 
-@pytest.mark.parametrize(("score", "kept"), [(57, 2), (56.9, 1)])
-def test_a_collapse_halves_the_tolerance_of_an_earlier_candidate(score, kept):
+@pytest.mark.parametrize(("score", "kept"), [(59, 2), (58.9, 1)])
+def test_a_collapse_narrows_the_tolerance_of_an_earlier_candidate(score, kept):
     candidates, network = Candidates({SOURCE: 40}), torch.nn.Linear(1, 1)
     for step, one in enumerate([50, 60, score, 10]):
         torch.nn.init.constant_(network.bias, step)
@@ -157,6 +159,28 @@ def test_which_candidates_get_a_tolerance(shifted, scores, shipped):
         with mock.patch.object(guard, "_score", return_value=Score(score, {}, {})):
             guard._consider(step)
     assert guard.candidates.best_step == shipped
+
+
+@pytest.mark.parametrize(
+    ("shown", "num_classes", "narrower"), [(4, 20, True), (5, 20, False), (1, 19, False)]
+)
+def test_a_target_with_few_of_many_classes_is_shifted(shown, num_classes, narrower):
+    labels = [detections([0, 0, 9, 9, 0.5, k], [0, 0, 9, 9, 0.4, 10 + k]) for k in range(shown)]
+    assert is_narrower(labels, num_classes) == narrower
+
+
+def test_a_vote_lets_a_model_correct_its_teachers():
+    # The teachers are as sure of the wrong box as of the right one. Only the source model errs too.
+    right, wrong = [0, 0, 10, 10], [20, 0, 30, 10]
+    labels = {0: detections([*right, 1, 0], [*wrong, 1, 0])}
+    source, found = {0: detections([*wrong, 1, 0])}, {0: detections([*right, 1, 0])}
+    weights = {0: 10.0}
+    assert consensus_score(found, labels, weights).mean == pytest.approx(50)
+    # With the vote the boxes are worth 1 and 0.64, and AP is the found box's worth² / 1.64.
+    expected = 50 + 100 * (1 - 0.64**2) / 1.64
+    score = score_with_vote(found, source, labels, weights)
+    assert [score.mean, score.by_class[0]] == pytest.approx([expected] * 2)
+    assert score_with_vote(source, source, labels, weights).mean == pytest.approx(50)
 
 
 def test_near_duplicates_allow_for_noise_and_shake_but_not_for_a_new_object():
