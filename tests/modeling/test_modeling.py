@@ -194,6 +194,13 @@ def test_detectron2_builds_loads_trains_and_runs_the_meta_architectures(name, so
         DetectionCheckpointer(model).load(str(tmp_path / "short.pth"))
 
 
+def test_a_checkpoint_without_starting_weights_starts_from_its_teacher():
+    state = learner("mean_teacher", path=TINY).state_dict()
+    model = learner("mean_teacher", "SFOD.START_FRACTION", 0.5, path=TINY)
+    model.load_state_dict(state, strict=False)
+    assert not changed(model.start.state_dict(), model.teacher.state_dict())
+
+
 def alignment(method, term, path, **arguments):
     """A model with one alignment term, and a function for that term's loss on a fixed batch."""
     off = dict.fromkeys(

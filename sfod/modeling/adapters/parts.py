@@ -65,5 +65,10 @@ def stage_parameters(model: Any, name: str) -> list[nn.Parameter]:
 
 def class_score_parameters(model: Any) -> list[nn.Parameter]:
     """The parameters of a detector's last layers, which turn features into class scores."""
-    named = model.named_parameters()
-    return [x for name, x in named if _CLASS_SCORE_LAYERS.intersection(name.split("."))]
+    found = []
+    for name, parameter in model.named_parameters():
+        path = name.split(".")
+        # torchvision's RPN gives its objectness the name of a class score.
+        if _CLASS_SCORE_LAYERS.intersection(path) and "rpn" not in path:
+            found.append(parameter)
+    return found
