@@ -4,18 +4,34 @@ from itertools import islice
 from pathlib import Path
 from unittest import mock
 
+import cv2
 import pytest
 import torch
 from filelock import FileLock
 from footage import Generated, write_coco
 from simulated_cuda import simulated_cuda
-from support import TINY, flat, run, write_data_root
+from support import TINY, collect_garbage_rarely, flat, run, shallow_resnets, write_data_root
 
 from sfod.config import assemble
 from sfod.config.assemble import default_device
 from sfod.methods.teachers import huggingface
 
-torch.set_num_threads(1)  # the tests run in parallel, on models too small to share out
+# The tests run in parallel, on models and images too small to share out.
+torch.set_num_threads(1)
+cv2.setNumThreads(1)
+
+
+def pytest_collection_finish():
+    collect_garbage_rarely()
+
+
+@contextmanager
+def shared_folder(tmp_path_factory, name):
+    """A folder that all workers share, and that only one of them holds at a time."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base) / name
+    with FileLock(f"{folder}.lock"):
+        yield folder
 
 
 @pytest.fixture(scope="session")
@@ -50,17 +66,16 @@ def environment(data, tmp_path_factory):
 @pytest.fixture(scope="session")
 def source(environment, tmp_path_factory):
     """The weights of `TINY`, trained just long enough to find objects."""
-    folder = tmp_path_factory.mktemp("source")
-    run("train", "--config-file", TINY, "OUTPUT_DIR", folder, "SOLVER.MAX_ITER", 300)
+    with shared_folder(tmp_path_factory, "source") as folder:
+        if not (folder / "model_final.pth").exists():
+            run("train", "--config-file", TINY, "OUTPUT_DIR", folder, "SOLVER.MAX_ITER", 300)
     return folder / "model_final.pth"
 
 
 @pytest.fixture(scope="session")
 def sound(environment, tmp_path_factory):
-    """The weights of `TINY`, trained on enough scenes to work on new ones. All workers share it."""
-    base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base) / "sound"
-    with FileLock(f"{folder}.lock"):
+    """The weights of `TINY`, trained on enough scenes to work on new ones."""
+    with shared_folder(tmp_path_factory, "sound") as folder:
         if not (folder / "model_final.pth").exists():
             write_coco(folder / "data", islice(Generated().ordinary("source"), 200))
             data = ["DATASETS.TRAIN", folder / "data", "OUTPUT_DIR", folder]
@@ -68,6 +83,12 @@ def sound(environment, tmp_path_factory):
             views = ["SFOD.VIEWS.rescale.scale", [0.8, 1.2]]
             run("train", "--config-file", TINY, *data, *schedule, *views)
     return folder / "model_final.pth"
+
+
+@pytest.fixture
+def shallow():
+    with shallow_resnets():
+        yield
 
 
 @pytest.fixture(scope="session")

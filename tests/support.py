@@ -1,12 +1,15 @@
 """Helpers, and generated data in the layouts that the public data sets have."""
 
+import gc
 import json
 import shutil
 from fractions import Fraction
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
+from detectron2.modeling import ResNet
 from detectron2.structures import Boxes, Instances
 from PIL import Image
 
@@ -50,6 +53,24 @@ SHRINK = {
     "SOLVER.IMS_PER_BATCH": 2,
     "SOLVER.MAX_ITER": 2,
 }
+
+
+def shallow_resnets():
+    """Within this, a ResNet of `SHRINK`'s widths has one block a stage. `TINY` keeps its depth."""
+    make_stage = ResNet.make_stage
+
+    def first_block(block_class, num_blocks, **sizes):
+        if sizes["out_channels"] == 4 * sizes.get("bottleneck_channels", 0) <= 64:
+            num_blocks, sizes["stride_per_block"] = 1, sizes["stride_per_block"][:1]
+        return make_stage(block_class, num_blocks, **sizes)
+
+    return mock.patch.object(ResNet, "make_stage", first_block)
+
+
+def collect_garbage_rarely():
+    """Keep the imported libraries' objects out of every search for garbage."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 def flat(overrides):
@@ -193,7 +214,10 @@ def settings_for(recipe, task):
         "target_norm": {"SOLVER.MAX_ITER": 0},
     }
     sizes = {key: value for key, value in SHRINK.items() if task != "detection" or key[0] == "S"}
+    side = {"detection": 64, "classification": 40, "segmentation": 32}[task]
     return sizes | {
+        "INPUT.MIN_SIZE_TRAIN": (side,),
+        "INPUT.MIN_SIZE_TEST": side,
         "SFOD.RECIPE": recipe,
         "SFOD.GUARD": False,
         "SFOD.PRECISION": "float32",
