@@ -4,15 +4,18 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import torch
 from detectron2.engine import DefaultTrainer
 from detectron2.utils import comm
 from support import (
     MODELS,
     changed,
+    collect_garbage_rarely,
     detections,
     flat,
     losses_for,
     settings_for,
+    shallow_resnets,
     tasks_of,
     weights_of,
 )
@@ -24,12 +27,20 @@ from sfod.engine.run import fit
 from sfod.methods import open_domains
 from sfod.methods.default import teacher
 
+collect_garbage_rarely()
+shallow_resnets().start()
+
 
 @sfod.LABELERS.register()
 def none_in_process_one(detections):
     return sfod.modeling.meta_arch.mean_teacher.threshold(
         detections, 2.0 if comm.get_rank() else 0.0, 2.0
     )
+
+
+def states_of_both(state):
+    arrays = {key: value.numpy() for key, value in state.items()}  # which pickle far faster
+    return [{key: torch.from_numpy(x) for key, x in own.items()} for own in comm.all_gather(arrays)]
 
 
 def check(name, recipe, task, *overrides):
@@ -55,7 +66,7 @@ def check(name, recipe, task, *overrides):
     if recipe == "dualadapt":  # the server has no target image, and the client no source image
         assert [domains.source, domains.target][1 - comm.get_rank()] is None
     outcome = fit(cfg, weights, classes, domains, resume=True)
-    first, second = comm.all_gather(outcome.learner.state_dict())
+    first, second = states_of_both(outcome.learner.state_dict())
     assert not changed(first, second), (name, changed(first, second))
     if comm.is_main_process():
         print(name, "identical")
@@ -98,7 +109,7 @@ for architecture, sources in {"MeanTeacherRCNN": [], "DAFasterRCNN": ["cityscape
         trainer = Trainer(sfod.load_config(MODELS["detection"], flat(settings)))
     trainer.resume_or_load(resume=False)
     trainer.train()
-    first, second = comm.all_gather(trainer.model.module.plain_state())
+    first, second = states_of_both(trainer.model.module.plain_state())
     assert not changed(first, second), (architecture, changed(first, second))
     assert "roi_heads.box_head.fc1.weight" in changed(first, weights_of(sys.argv[1]))
     if comm.is_main_process():

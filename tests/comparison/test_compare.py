@@ -133,6 +133,7 @@ def test_h_score():
     assert figures["h_score"] == pytest.approx(2 * 75 * 25 / 100)
 
 
+@pytest.mark.usefixtures("shallow")
 def test_the_worked_example_on_a_detector(tmp_path, monkeypatch):
     (commands,) = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/comparing.md").read_text(), re.S)
     train, compare = commands.replace("\\\n", "").replace("--seeds 3", "--seeds 1").splitlines()

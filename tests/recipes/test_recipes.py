@@ -15,6 +15,8 @@ from sfod.engine.run import fit
 from sfod.engine.updater import Updater
 from sfod.methods import open_domains
 
+pytestmark = pytest.mark.usefixtures("shallow")
+
 
 @pytest.fixture(scope="module")
 def train(source, tmp_path_factory):
@@ -49,7 +51,7 @@ def train(source, tmp_path_factory):
     [(r, t) for r in recipe_names() for t in tasks_of(r) if r != "foundation"],
 )
 def test_recipe(recipe, task, train, tmp_path, monkeypatch):
-    cfg, start, outcome = train(recipe, task, tmp_path / "whole", "SOLVER.CHECKPOINT_PERIOD", 1)
+    cfg, start, outcome = train(recipe, task, tmp_path / "whole")
     exported = read_weights(outcome.weights.origin)
     assert not outcome.failed_steps and all(x.isfinite().all() for x in exported.state.values())
 

@@ -18,6 +18,8 @@ from support import (
 
 from sfod.config.yaml_files import read_yaml
 
+pytestmark = pytest.mark.usefixtures("shallow")
+
 CONFIGS = ROOT / "configs"
 DOMAINS = {  # source config, labelled source, target
     "detection": (TINY, "cityscapes_train", "foggy_cityscapes_0.02_val"),
