@@ -21,6 +21,7 @@ FPN = {
     "MODEL.ROI_BOX_HEAD.NUM_FC": 2,
 }
 MASK = {"MODEL.MASK_ON": True, "MODEL.ROI_MASK_HEAD.CONV_DIM": 8}
+FEW_BOXES = {"TEST.DETECTIONS_PER_IMAGE": 10}  # each may have a mask to paste
 DETECTORS = {
     "fpn": FPN,
     "fpn_sync_bn": FPN | {"MODEL.RESNETS.NORM": "SyncBN", "MODEL.FPN.NORM": "SyncBN"},

@@ -125,6 +125,7 @@ def test_the_onnx_file_runs_alone_with_the_runs_thresholds(adapted, fog_frames, 
     assert "already holds an export" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("shallow")
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("kind", ["mask", "cascade", "retinanet"])
 def test_other_detectors_export(kind, format, tmp_path):

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from detectron2.structures import Boxes
 from footage import Generated, write_coco
 from simulated_cuda import CudaError, simulated_cuda
-from stock_detectors import DETECTORS, stock_detector
+from stock_detectors import DETECTORS, FEW_BOXES, stock_detector
 from support import TINY, changed, results_of, run, trained_of, weights_of
 
 import sfod
@@ -23,6 +23,8 @@ from sfod.modeling import Learner
 from sfod.modeling.adapters import RCNNPass
 from sfod.modeling.build import build_plain
 from sfod.modeling.fast.precision import precision
+
+pytestmark = pytest.mark.usefixtures("shallow")
 
 CUDA = ["MODEL.DEVICE", "cuda"]
 
@@ -55,19 +57,20 @@ def test_the_simulation_finds_a_fault_planted_in_a_run(adapt, monkeypatch):
 
 
 def test_every_command(gpu, source, sound, data, tmp_path, capsys):
-    model, images = ["--config-file", TINY, "--weights", sound], data / "cityscapes/leftImg8bit"
+    model, images = ["--config-file", TINY, "--weights", sound], data / "cityscapes/leftImg8bit/val"
     scored, brief = ["--dataset", "cityscapes_val"], ["SOLVER.MAX_ITER", 1, "SFOD.SURVEY_IMAGES", 2]
     benchmark = ["SFOD.TARGET", "cityscapes_val", "DATASETS.TEST", "cityscapes_val", *brief]
     benchmark += ["MODEL.WEIGHTS", sound, "--rules", "label_free", "--seeds", 1]
+    small = [*brief, "INPUT.MIN_SIZE_TRAIN", [32], "INPUT.MIN_SIZE_TEST", 32]
     with gpu():
         run("adapt", *model, "--images", images, *scored, "--output", tmp_path / "adapt", *brief)
         run("evaluate", *model, *scored, "--output", tmp_path / "gpu")
         run("evaluate", *model, *scored, "--output", tmp_path / "online", "--online", "tent")
-        run("predict", *model, "--images", images / "val", "--output", tmp_path / "predict")
+        run("predict", *model, "--images", images, "--output", tmp_path / "predict")
         run("train", "--config-file", TINY, "OUTPUT_DIR", tmp_path / "train", *brief)
         run("compare", "--config-file", TINY, "--methods", "tent", "--output", tmp_path, *benchmark)
         run("check")
-        sfod.demo.demo(str(tmp_path / "demo"), overrides=[str(x) for x in brief], frames=(2, 1))
+        sfod.demo.demo(str(tmp_path / "demo"), overrides=[str(x) for x in small], frames=(2, 1))
     printed = capsys.readouterr().out
     assert "on cuda" in printed and "on cpu" not in printed and "CPU thread" not in printed
     run("evaluate", *model, *scored, "--output", tmp_path / "cpu", "MODEL.DEVICE", "cpu")
@@ -96,7 +99,7 @@ KINDS = {kind: (kind, {}) for kind in DETECTORS} | {
 @pytest.mark.parametrize("name", KINDS)
 def test_every_kind_of_detector(gpu, name, adapt, tmp_path, data):
     kind, more = KINDS[name]
-    _, before, files = stock_detector(kind, tmp_path, **more)
+    _, before, files = stock_detector(kind, tmp_path, **more, **FEW_BOXES)
     brief = ["SOLVER.MAX_ITER", 1, "SFOD.SURVEY_IMAGES", 2, "SFOD.METHOD.guarded.sample", 2]
     with gpu():
         folder = adapt(

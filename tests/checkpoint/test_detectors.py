@@ -13,21 +13,25 @@ from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import get_cfg
 from detectron2.modeling import build_model
 from omegaconf import OmegaConf
-from stock_detectors import DETECTORS, stock_detector
+from stock_detectors import DETECTORS, FEW_BOXES, stock_detector
 from support import TINY, changed, trained_of, weights_of
 
 from sfod.checkpoint.weights import load_model, read_weights
 from sfod.config import training_config
 
+pytestmark = pytest.mark.usefixtures("shallow")
+
 
 @pytest.mark.parametrize("method", ["default", "mean_teacher", "soap", "tent"])
 @pytest.mark.parametrize("kind", DETECTORS)
-def test_a_stock_detector_adapts_and_still_runs(kind, method, adapt, tmp_path):
-    cfg, before, files = stock_detector(kind, tmp_path)
+def test_a_stock_detector_adapts_and_still_runs(kind, method, adapt, data, tmp_path):
+    cfg, before, files = stock_detector(kind, tmp_path, **FEW_BOXES)
     low = []
     if method in ("default", "mean_teacher"):  # so that random weights give some labels
         low = ["SFOD.LABELER.threshold.score", 0.2]
-    folder = adapt("--method", method, *low, "SOLVER.MAX_ITER", 2, "SFOD.SURVEY_IMAGES", 2, **files)
+    brief = ["SOLVER.MAX_ITER", 2, "SFOD.SURVEY_IMAGES", 2]
+    images = data / "cityscapes/leftImg8bit_foggy/val"
+    folder = adapt("--method", method, *low, *brief, **files, images=images)
     after = trained_of(folder)
     assert any(key.endswith("weight") for key in changed(before, after))
     if kind == "cascade" and method in ("default", "mean_teacher"):

@@ -12,7 +12,7 @@ import torch
 from detectron2.structures import Instances
 from experiments import fold
 from PIL import Image
-from stock_detectors import stock_detector
+from stock_detectors import FEW_BOXES, stock_detector
 from support import TINY, changed, detections, run, trained_of, weights_of, write
 
 from sfod.checkpoint.weights import load_model, read_weights
@@ -401,9 +401,10 @@ def test_varied_crops_keep_the_first_stages_working_on_other_colours(sound, clea
     assert varied < drift() * 2 / 3
 
 
+@pytest.mark.usefixtures("shallow")
 def test_masks_are_held_to_the_student_that_undoes_haze(adapt, tmp_path, monkeypatch):
     monkeypatch.setattr(teacher, "prefers_dehazing", lambda *_: True)
-    _, _, files = stock_detector("mask", tmp_path)
+    _, _, files = stock_detector("mask", tmp_path, **FEW_BOXES)
     still = ["SOLVER.MAX_ITER", 1, "SOLVER.BASE_LR", 0, "SFOD.GUARD", False]
     folder = adapt(*still, **files)
     state = torch.load(folder / "resume.pth")["model"]
@@ -434,7 +435,7 @@ def test_undoing_haze_leaves_frozen_stages_alone(adapt, folded, monkeypatch, set
 def test_undoing_haze_runs_on_a_gpu_in_bfloat16(gpu, adapt, monkeypatch):
     monkeypatch.setattr(teacher, "prefers_dehazing", lambda *_: True)
     with gpu():
-        folder = adapt("SFOD.PRECISION", "bfloat16", "SFOD.GUARD", False)
+        folder = adapt("SFOD.PRECISION", "bfloat16", "SFOD.GUARD", False, "SFOD.SURVEY_IMAGES", 2)
     assert "learnt to undo haze" in selection(folder)
     assert torch.load(folder / "resume.pth")["failed_steps"] == 0
 

@@ -50,6 +50,7 @@ def test_the_mask_loss_is_the_kl_divergence_from_the_start(tmp_path):
     assert losses["loss_mask_distillation"].item() == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.usefixtures("shallow")
 @pytest.mark.parametrize("kind, head", [("mask", "mask"), ("keypoint", "keypoint")])
 def test_masks_and_keypoints_stay_near_the_sources(kind, head, adapt, tmp_path, monkeypatch):
     _, state, files = stock_detector(kind, tmp_path)
