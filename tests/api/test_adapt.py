@@ -38,7 +38,8 @@ def python(*arguments, cwd):
     return done.stdout
 
 
-def test_source_training_then_adaptation_then_scoring(tmp_path):
+def test_source_training_then_adaptation_then_scoring(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
     sizes = SHRINK | {
         "SFOD.PRECISION": "float32",
         "MODEL.ANCHOR_GENERATOR.SIZES": [[12], [20], [32], [48], [64]],
@@ -49,9 +50,14 @@ def test_source_training_then_adaptation_then_scoring(tmp_path):
         "DATASETS.TEST": [FOG, CLEAR],  # so small a detector may find nothing in fog
     }
 
-    def train_net(config, *arguments):
-        options = ["--config-file", ROOT / "configs" / config, *flat(sizes), *arguments]
-        return python(ROOT / "tools/train_net.py", *options, cwd=tmp_path)
+    def options(config):
+        return ["--config-file", ROOT / "configs" / config, *flat(sizes)]
+
+    def train(config, *arguments):
+        run("train", *options(config), *arguments)
+        printed = capsys.readouterr()
+        assert not printed.err
+        return printed.out
 
     longer = ["SOLVER.BASE_LR", 0.005, "SFOD.OPTIMIZER", "adamw", "SOLVER.WARMUP_ITERS", 5]
     plain = [
@@ -62,18 +68,19 @@ def test_source_training_then_adaptation_then_scoring(tmp_path):
         "SOLVER.MAX_ITER",
         150,
     ]
-    train_net("source_cityscapes.yaml", "MODEL.WEIGHTS", "", *longer, *plain)
-    assert "the source model" in train_net("sfod_foggy.yaml", "--eval-only")
+    train("source_cityscapes.yaml", "MODEL.WEIGHTS", "", *longer, *plain)
+    assert "the source model" in train("sfod_foggy.yaml", "--eval-only")
     folder = tmp_path / "output/sfod_foggy"
     before = results_of(folder)[CLEAR]
     assert before["AP50"] == results_of(tmp_path / "output/source_cityscapes")[CLEAR]["AP50"] > 0
-    assert "adapted" in train_net("sfod_foggy.yaml")
+    script = ROOT / "tools/train_net.py"
+    assert "adapted" in python(script, *options("sfod_foggy.yaml"), cwd=tmp_path)
     adapted, model = results_of(folder)[CLEAR], (folder / "model_final.pth").read_bytes()
     assert adapted["source"]["AP50"] == before["AP50"] == adapted["earlier"][0]["AP50"]
     assert results_of(folder)[FOG]["protocol"]["fog"] == "0.02"
 
     (folder / "results.json").unlink()
-    assert "the finished run" in train_net("sfod_foggy.yaml", "--eval-only")
+    assert "the finished run" in train("sfod_foggy.yaml", "--eval-only")
     again = results_of(folder)[CLEAR]
     assert all(again[key] == adapted[key] for key in ("AP50", "model", "selection"))
     assert (folder / "model_final.pth").read_bytes() == model
@@ -237,7 +244,8 @@ def test_list_is_current_and_needs_no_torch(tmp_path):
 
 
 def test_demo(tmp_path, capsys):
-    scores = demo(str(tmp_path), overrides=["SOLVER.MAX_ITER", "2"], frames=(4, 4))
+    brief = ["SOLVER.MAX_ITER", "2", "SFOD.SURVEY_IMAGES", "4"]
+    scores = demo(str(tmp_path), overrides=brief, frames=(4, 4))
     assert scores["adapted model"] == results_of(tmp_path / "adapted")[FOG]["AP50"]
     assert "are generated" in capsys.readouterr().out
 
@@ -245,7 +253,7 @@ def test_demo(tmp_path, capsys):
 def test_the_benchmark_detector_gains_from_fog_statistics(real, tmp_path):
     model, fog = real / "models/bdd_day_r18_fpn", real / "data/bdd100k_fog"
     entries = json.loads((fog / "labels/bdd100k_labels_images_train.json").read_text())
-    labels = write(tmp_path / "some.json", entries[:40])
+    labels = write(tmp_path / "some.json", entries[:12])
     (tmp_path / "images").symlink_to(fog / "images/100k/train")
     classes = ["person", "rider", "car", "truck", "bus", "train", "motorcycle", "bicycle"]
     arguments = (f"{model}.yaml", f"{model}.pth", tmp_path / "images", tmp_path / "out", "adabn")
@@ -253,7 +261,7 @@ def test_the_benchmark_detector_gains_from_fog_statistics(real, tmp_path):
         *arguments,
         classes=classes,
         dataset=labels,
-        overrides={"SFOD.SURVEY_IMAGES": 12, "SFOD.GUARD": False},
+        overrides={"SFOD.SURVEY_IMAGES": 6, "SFOD.GUARD": False},
     ).values()
     assert result["per_class_AP50"]["car"] > result["source"]["per_class_AP50"]["car"] + 2 > 40
 

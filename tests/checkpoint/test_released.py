@@ -2,8 +2,7 @@
 
 import json
 import shutil
-import subprocess
-import sys
+from unittest import mock
 
 import pytest
 from results import tables
@@ -48,10 +47,12 @@ def test_the_results_are_kept_when_a_score_joins_them(release):
     assert after.pop("bdd100k_val")["AP50"] > 0 and after == before
 
 
-def test_the_documented_extension_runs(release):
-    command = "sfod adapt --config-file detector.yaml --weights model_final.pth --images images"
+def test_the_documented_extension_runs(release, monkeypatch):
+    command = "adapt --config-file detector.yaml --weights model_final.pth --images images"
     command += " --output out --method mine.yaml SOLVER.MAX_ITER 2"
-    subprocess.run([sys.executable, "-m", *command.split()], cwd=release, check=True)
+    monkeypatch.chdir(release)
+    with mock.patch.dict(sfod.LOSSES), mock.patch.dict(sfod.VIEWS):
+        run(*command.split())
     assert json.loads((release / "out/metrics.json").read_text())["loss_margin"] > 0
 
 
