@@ -1,7 +1,11 @@
 """Small detectors of Hugging Face and torchvision, with random weights."""
 
+from collections import OrderedDict
+from functools import partial
+
 import torch
 import transformers
+from torch import nn
 from torchvision.models import _api, detection, list_models, resnet
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
@@ -35,7 +39,7 @@ def _huggingface_parts(kind):
         sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
         sizes |= {"intermediate_size": 8, "image_size": [64, 96], "num_detection_tokens": 8}
         return t.YolosConfig(**sizes, id2label=NAMES), t.YolosImageProcessor(size=_ANY_SIZE)
-    hybrid = {"rt_detr": t.RTDetrConfig, "d_fine": t.DFineConfig}[kind]
+    hybrid = {"rt_detr": t.RTDetrConfig, "d_fine": partial(t.DFineConfig, depth_mult=1 / 3)}[kind]
     config = hybrid(backbone_config=_resnet(t.RTDetrResNetConfig, 2, 3, 4), **_HYBRID)
     return config, t.RTDetrImageProcessor(size=_ONE_SIZE)
 
@@ -53,23 +57,41 @@ def huggingface_detector(kind, folder):
     return folder
 
 
+def _narrow_resnet():
+    """The first stages of torchvision's ResNet, which itself has no setting for their widths."""
+
+    def stage(before, width):
+        shortcut = nn.Sequential(resnet.conv1x1(before, width, 2), nn.BatchNorm2d(width))
+        return nn.Sequential(resnet.BasicBlock(before, width, 2, shortcut))
+
+    layers = OrderedDict(
+        conv1=nn.Conv2d(3, 8, 7, 2, 3, bias=False),
+        bn1=nn.BatchNorm2d(8),
+        relu=nn.ReLU(inplace=True),
+        maxpool=nn.MaxPool2d(3, 2, 1),
+        layer1=nn.Sequential(resnet.BasicBlock(8, 8)),
+        layer2=stage(8, 16),
+        layer3=stage(16, 32),
+    )
+    for layer in nn.Sequential(layers).modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, mode="fan_out")
+    return nn.Sequential(layers)
+
+
 def _small_constructor(family, kind):
     def construct(*, weights=None, weights_backbone=None, num_classes=6, **arguments):
-        trunk = resnet.ResNet(resnet.BasicBlock, [1, 1, 1, 1])
         if kind is detection.FasterRCNN:
-            layers, channels, top = ["layer1", "layer2"], [64, 128], None
+            channels, width, top = [8, 16], 8, None
             anchors = detection.rpn.AnchorGenerator([[16], [32], [64]], [[1.0]] * 3)
             arguments |= {"rpn_anchor_generator": anchors, "box_batch_size_per_image": 16}
             arguments |= {"rpn_post_nms_top_n_test": 16}
-            arguments |= {"box_head": detection.faster_rcnn.TwoMLPHead(64 * 49, 1024)}
+            arguments |= {"box_head": detection.faster_rcnn.TwoMLPHead(width * 49, 1024)}
         else:
-            layers, channels, top = (
-                ["layer1", "layer2", "layer3"],
-                [64, 128, 256],
-                LastLevelP6P7(64, 64),
-            )
-        returned = {name: str(index) for index, name in enumerate(layers)}
-        backbone = BackboneWithFPN(trunk, returned, channels, 64, top)
+            width = 64 if kind is detection.FCOS else 16  # its heads have 32 groups of channels
+            channels, top = [8, 16, 32], LastLevelP6P7(width, width)
+        returned = {f"layer{index + 1}": str(index) for index in range(len(channels))}
+        backbone = BackboneWithFPN(_narrow_resnet(), returned, channels, width, top)
         return kind(backbone, num_classes, **{"min_size": 48, "max_size": 100} | arguments)
 
     if f"{family}_small" not in list_models():

@@ -35,7 +35,7 @@ from sfod.modeling.fast.separate_norms import FoldedNorm
 
 BRIEF = ["SOLVER.IMS_PER_BATCH", 2, "SFOD.SURVEY_IMAGES", 2, "SFOD.METHOD.consensus.sample", 2]
 BRIEF += ["SFOD.METHOD.consensus.gains", [], "SFOD.LABELER.threshold.score", 0.06]
-BRIEF += ["SOLVER.BASE_LR", 0.01, "SFOD.EMA", 0.5]
+BRIEF += ["SFOD.METHOD.consensus.scales", [1.5], "SOLVER.BASE_LR", 0.01, "SFOD.EMA", 0.5]
 KINDS = [*HUGGINGFACE, *TORCHVISION]
 
 
