@@ -231,7 +231,7 @@ def test_a_batch_that_does_not_fit_is_split(adapt, monkeypatch, capsys):
 
 
 def test_a_default_step_hardly_waits_for_the_gpu(adapt, monkeypatch):
-    """Counts sfod's own reads of a value on the GPU, and selections by a mask there."""
+    """Counts sfod's and detectron2's reads of a value on the GPU, and their selections by mask."""
     check, step, waits = simulated._Rules.check, Updater.__call__, []
 
     def counting(rules, name, args, kwargs):
@@ -239,7 +239,8 @@ def test_a_default_step_hardly_waits_for_the_gpu(adapt, monkeypatch):
         masks = [x for x in simulated._tensors(args[1:2]) if x.dtype == torch.bool]
         reads = name in ("item", "tolist", "nonzero", "unique", "__bool__", "__int__", "__float__")
         caller = sys._getframe(2).f_globals["__name__"]
-        if on_gpu and caller.startswith("sfod") and (reads or (name == "__getitem__" and masks)):
+        counted = caller.startswith(("sfod", "detectron2"))
+        if on_gpu and counted and (reads or (name == "__getitem__" and masks)):
             waits.append(caller)
         return on_gpu
 
@@ -250,4 +251,4 @@ def test_a_default_step_hardly_waits_for_the_gpu(adapt, monkeypatch):
     monkeypatch.setattr(Updater, "__call__", counted_step)
     with simulated_cuda():
         adapt(*CUDA, "SOLVER.MAX_ITER", 1, "SOLVER.IMS_PER_BATCH", 4)
-    assert 1 <= len(waits) <= 2, waits
+    assert 1 <= len(waits) <= 6, waits

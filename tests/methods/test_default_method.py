@@ -39,7 +39,8 @@ from sfod.methods.teachers import own_teachers
 from sfod.methods.teachers.huggingface import HuggingFaceTeacher
 from sfod.modeling import Learner
 from sfod.modeling.adapters import RCNNPass
-from sfod.modeling.detection_losses import sample_rois, scored_targets
+from sfod.modeling.boxes import sample_rois
+from sfod.modeling.detection_losses import scored_targets
 from sfod.modeling.fusion import fuse
 from sfod.modeling.norms.batch_norm import rebase, statistics_layers
 from sfod.solver.schedule import count_steps
@@ -74,15 +75,15 @@ def test_fusion_averages_boxes_and_counts_a_miss_as_zero():
 def test_targets_are_the_matched_scores_with_the_rest_background():
     labels = detections([0, 0, 10, 10, 0.6, 0], [0, 0, 10, 12, 0.2, 1], [0, 0, 10, 9, 0.3, 0])
     boxes = torch.tensor([[0.0, 0, 10, 11], [0, 0, 30, 30]])
-    probs, wanted = scored_targets(boxes, labels, 2)
-    assert probs.flatten().tolist() == pytest.approx([0.6, 0.2, 0.2, 0, 0, 1])
-    assert wanted.tolist() == [[0, 0, 10, 10], [0, 0, 30, 30]]
-    assert scored_targets(boxes, detections(), 2)[0].tolist() == [[0, 0, 1]] * 2
+    probs, wanted = scored_targets(boxes.expand(2, -1, -1), [labels, detections()], 2)
+    assert probs[0].flatten().tolist() == pytest.approx([0.6, 0.2, 0.2, 0, 0, 1])
+    assert wanted[0].tolist() == [[0, 0, 10, 10], [0, 0, 30, 30]]
+    assert probs[1].tolist() == [[0, 0, 1]] * 2 and wanted[1].equal(boxes)
 
 
 def test_rois_are_sampled_as_detectron2_does_and_spare_ignored_regions():
     on_object, ignored, background = [0.0, 0, 10, 10], [20.0, 0, 30, 10], [40.0, 0, 50, 10]
-    proposals = torch.tensor([on_object, ignored, background] * 9)
+    proposals = torch.tensor([on_object, ignored, background] * 9 + [[0.0] * 4] * 3)  # padded
     for count, objects, others in [(8, 2, 6), (20, 5, 9), (99, 10, 9)]:
         rois, in_sample = sample_rois(proposals, proposals[:1], proposals[1:2], count, 0.25)
         assert rois[in_sample].tolist() == [on_object] * objects + [background] * others

@@ -142,16 +142,23 @@ def test_detections_are_cached_by_pixels_and_teacher(detr, tmp_path, monkeypatch
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     teacher = HuggingFaceTeacher("cpu", str(detr), short_side=64)
     image = torch.zeros(3, 40, 80, dtype=torch.uint8)
-    with mock.patch.object(teacher, "detect", wraps=teacher.detect) as detect:
+    with mock.patch.object(teacher, "detect_batch", wraps=teacher.detect_batch) as detect:
         for name in ("a.jpg", "renamed.jpg"):
-            found = cached_detections(teacher, image, name)
+            (found,) = cached_detections(teacher, [image], [name])
             assert found.pred_boxes.tensor.tolist() == [[20, 10, 60, 30]]
             assert teacher.classes[found.pred_classes] == "Bus"
-        assert detect.call_count == 1
         next(tmp_path.rglob("*.npy")).write_bytes(b"damaged")
-        assert len(cached_detections(teacher, image, "a.jpg")) == 1
-        cached_detections(teacher, image + 1, "a.jpg")
-        assert detect.call_count == 3
+        assert len(cached_detections(teacher, [image], ["a.jpg"])[0]) == 1
+        both = cached_detections(teacher, [image[:, :20], image], ["top.jpg", "a.jpg"])
+        assert [x.pred_boxes.tensor.tolist() for x in both] == [
+            [[20, 5, 60, 15]],
+            [[20, 10, 60, 30]],
+        ]
+        assert [call.args[1] for call in detect.call_args_list] == [
+            ["a.jpg"],
+            ["a.jpg"],
+            ["top.jpg"],
+        ]
     assert HuggingFaceTeacher("cpu", str(detr), short_side=64).fingerprint == teacher.fingerprint
     assert HuggingFaceTeacher("cpu", str(detr), short_side=96).fingerprint != teacher.fingerprint
 
