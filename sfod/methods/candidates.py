@@ -10,7 +10,7 @@ from sfod.methods.default.statistics import State, copy_state
 
 SOURCE = -1  # stands for the source model among the candidates' steps
 _COLLAPSED = 0.75  # of the highest score so far
-_CLEAR_LEAD = 1  # AP50; more than chance would give
+_CHANCE = 1  # AP50; the most by which chance moves a score
 _KEPT_OF_A_CLASS = 0.75  # of the source model's AP50 in it
 
 
@@ -40,7 +40,7 @@ class Candidates:
         """The score that the next candidate needs in order to replace the best so far.
 
             score ≥ highest - max(1, min(0.1 · highest, 0.75 · (100 - highest)))
-            score ≥ source + 0.1 · (agreement - 80)
+            score ≥ source + max(-1, 0.1 · (agreement - 80))
 
         After a collapse, the first condition's tolerance is 1. The second keeps a source model
         that already agrees with the teacher, and so has little to learn from it. `agreement`
@@ -48,19 +48,17 @@ class Candidates:
         classes lower its score, and would look like much to learn.
 
         Args:
-            may_correct_teacher: whether it has learnt from a target that shows a shift. The teacher
-                shares the source model's errors there, so correcting them can lower the score. Any
-                other candidate must lead the source model by 1.
+            may_correct_teacher: whether it has learnt from a target that shows a shift. Any other
+                candidate must lead the source model by 1.
         """
         source, highest = self.scores[SOURCE], max(self.scores.values())
         tolerance = min(0.1 * highest, 0.75 * (100 - highest))
         if self.collapses:
-            tolerance = 1
+            tolerance = _CHANCE
         agreement = fmean(self.source_by_class.values()) if self.source_by_class else source
-        lead = 0.1 * (agreement - 80)
-        if not may_correct_teacher:
-            lead = max(lead, _CLEAR_LEAD)
-        return max(highest - max(tolerance, 1), source + lead)
+        least_lead = -_CHANCE if may_correct_teacher else _CHANCE
+        lead = max(least_lead, 0.1 * (agreement - 80))
+        return max(highest - max(tolerance, _CHANCE), source + lead)
 
     def required_in_class(self, label: int) -> float:
         """The AP50 that a candidate needs in a class whose labels are worth n:

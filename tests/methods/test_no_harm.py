@@ -84,7 +84,7 @@ def test_the_required_score():
 
     assert [required(0, x) for x in (60, 96, 100)] == [54, 93, 99]
     assert required(0, 60, collapses=1) == 59
-    assert [required(x, x) for x in (60, 80, 95)] == [58, 80, 96.5]
+    assert [required(x, x) for x in (60, 80, 95)] == [59, 80, 96.5]
     assert [required(x, x, may_correct_teacher=False) for x in (60, 80, 95)] == [61, 81, 96.5]
 
 
@@ -104,7 +104,13 @@ def test_signs_of_a_shift(source, chosen, shifted):
 
 @pytest.mark.parametrize(
     ("by_class", "score", "shipped"),
-    [({2: 90}, 60.9, SOURCE), ({2: 90}, 61, 1), ({0: 50, 2: 90}, 59, 1), ({}, 58, 1)],
+    [
+        ({2: 90}, 60.9, SOURCE),
+        ({2: 90}, 61, 1),
+        ({0: 50, 2: 90}, 59, 1),
+        ({}, 59, 1),
+        ({}, 58.9, SOURCE),
+    ],
 )
 def test_stray_labels_of_absent_classes_earn_no_tolerance(by_class, score, shipped):
     candidates = Candidates({SOURCE: 60}, by_class)
