@@ -77,7 +77,9 @@ def variations_table(recorded: dict[str, Any]) -> str:
         suffix = f"+{variation}" if variation else ""
         runs = [recorded.get(f"{name}{suffix} on {name.split('/')[0]}") for name in VARIED]
         cells = [f"{run['three_classes']:.1f}" if run else "" for run in runs]
-        lines.append(f"| {f'`{variation}`' if variation else 'As shipped'} | {' | '.join(cells)} |")
+        label = f"`{variation}`" if variation else "As shipped"
+        if any(cells):
+            lines.append(f"| {label} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
@@ -92,7 +94,9 @@ def tables() -> list[str]:
                 lines.append(f"| `{variant}` | {' | '.join(cells)} |")
         if shifts:
             texts.append("\n".join(lines))
-    return [*texts, variations_table(recorded)]
+    if any(f"+{variation} on " in key for key in recorded for variation in VARIATIONS):
+        texts.append(variations_table(recorded))
+    return texts
 
 
 def main() -> None:
