@@ -48,7 +48,7 @@ class Candidates:
         classes lower its score, and would look like much to learn.
 
         Args:
-            may_correct_teacher: whether it has learnt from a target that shows a shift. Any other
+            may_correct_teacher: whether it has trained on a target that shows a shift. Any other
                 candidate must lead the source model by 1.
         """
         source, highest = self.scores[SOURCE], max(self.scores.values())

@@ -132,21 +132,24 @@ class Guard:
     def _source_detections(self) -> ByImage:
         return self._detect(self.source)
 
-    def _score(self, may_correct_teacher: bool) -> Score:
+    def _score(self, votes: bool) -> Score:
         found = self._detect(self.model.exported)
-        if may_correct_teacher:
+        if votes:
             return score_with_vote(found, self._source_detections, self.labels, self.judged)
         return consensus_score(found, self.labels, self.judged)
 
     def _consider(self, step: int) -> bool:
-        # An untrained model has learnt nothing, unless it is the default method's teacher, whose
-        # statistics have already won by flip consistency.
-        has_learnt = step > 0 or isinstance(self.method, Consensus)
-        may_correct_teacher = self.shifted and has_learnt
-        score = self._score(may_correct_teacher)
+        # An untrained model has no vote, unless its statistics have already won by flip
+        # consistency, as the default method's have.
+        trained = step > 0
+        score = self._score(self.shifted and (trained or isinstance(self.method, Consensus)))
         _log(score, step)
         return self.candidates.consider(
-            step, score.mean, score.by_class, self.model.exported, may_correct_teacher
+            step,
+            score.mean,
+            score.by_class,
+            self.model.exported,
+            may_correct_teacher=self.shifted and trained,
         )
 
     def groundwork(self) -> Iterator[None]:

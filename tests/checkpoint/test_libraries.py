@@ -99,7 +99,9 @@ def test_it_predicts_as_its_library_adapts_on_a_gpu_resumes_and_loads_there(
     result = out / ("model" if kind in HUGGINGFACE else "state_dict.pth")
     after, wanted = by_its_library(kind, result, Image.open(image))
     assert any(after[key].dim() > 1 for key in changed(before, after))
-    gives_scores = re.compile(r"cls_score|cls_logits|classifier|\bclass_embed|score_head")
+    gives_scores = re.compile(
+        r"cls_score|classification_head\.cls_logits|classifier|\bclass_embed|score_head"
+    )
     assert any(map(gives_scores.search, before))
     assert not any(map(gives_scores.search, changed(before, after)))
     assert_predicts([*options[:-1], result], wanted, image, tmp_path / "after")

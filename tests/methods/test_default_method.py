@@ -455,9 +455,9 @@ def test_no_held_out_image_or_copy_of_one_teaches_dehazing(adapt, fog, tmp_path,
 def test_no_image_is_labelled_twice(adapt, fog, monkeypatch):
     joined, join = Counter(), teacher.ConsensusTeacher._join
 
-    def counting(self, record, own):
-        joined[record["file_name"]] += 1
-        return join(self, record, own)
+    def counting(self, batch, own):
+        joined.update(record["file_name"] for record in batch)
+        return join(self, batch, own)
 
     monkeypatch.setattr(teacher.ConsensusTeacher, "_join", counting)
     state = torch.load(adapt() / "resume.pth")

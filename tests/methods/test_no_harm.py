@@ -189,6 +189,16 @@ def test_a_vote_lets_a_model_correct_its_teachers():
     assert score_with_vote(source, source, labels, weights).mean == pytest.approx(50)
 
 
+@pytest.mark.parametrize(("score", "shipped"), [(60.9, SOURCE), (61, 0)])
+def test_new_statistics_alone_must_lead_the_source_model(score, shipped):
+    method = mock.Mock(spec=Consensus, cfg=mock.Mock(), domains=mock.Mock())
+    guard = Guard(None, mock.Mock(exported=torch.nn.Linear(1, 1)), method)
+    guard.candidates, guard.shifted = Candidates({SOURCE: 60}), True
+    with mock.patch.object(guard, "_score", return_value=Score(score, {}, {})):
+        guard._consider(0)
+    assert guard.candidates.best_step == shipped
+
+
 def test_near_duplicates_allow_for_noise_and_shake_but_not_for_a_new_object():
     def cells(pixels):
         return thumbnail(torch.from_numpy(pixels.copy()).permute(2, 0, 1))
@@ -240,8 +250,8 @@ def test_without_the_guard_those_cameras_lose(guarded, targets):
 
 @pytest.mark.parametrize(("target", "shifted"), [("clear", False), ("fog", True)])
 def test_the_guard_sees_a_shift_in_fog_and_remembers_it(guarded, target, shifted, monkeypatch):
-    # This small detector has a flip ratio of only 0.89 on its own domain.
-    monkeypatch.setattr("sfod.methods.default.statistics._SOUND_RATIO", 0.85)
+    # This small detector has a flip ratio of only 0.8 to 0.9 on its own domain.
+    monkeypatch.setattr("sfod.methods.default.statistics._SOUND_RATIO", 0.75)
     for resume in ([], ["--resume"]):
         folder, _ = guarded(target, "SOLVER.MAX_ITER", 0, *resume)
         assert torch.load(folder / "resume.pth")["guard"]["shifted"] == shifted
