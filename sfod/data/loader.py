@@ -297,14 +297,13 @@ class PseudoLabeledLoader(Loader):
 
 
 def _moved(boxes: Boxes, old: Sequence[int], new: Any, flips: Sequence[int]) -> Boxes:
-    corners = boxes.tensor.unflatten(1, (2, 2))  # [n, top left or bottom right, x or y]
-    limits = corners.new_tensor([new[1], new[0]])
-    corners = corners * corners.new_tensor([new[1] / old[1], new[0] / old[0]])
-    corners = corners.clamp(min=0).minimum(limits)
+    boxes = boxes.clone()
+    boxes.scale(new[1] / old[1], new[0] / old[0])
+    boxes.clip(new)
     for axis in flips:
-        coordinate = 0 if axis == -1 else 1
-        corners[..., coordinate] = new[axis] - corners[..., coordinate].flip(1)
-    return Boxes(corners.flatten(1))
+        near, far = (0, 2) if axis == -1 else (1, 3)
+        boxes.tensor[:, [near, far]] = new[axis] - boxes.tensor[:, [far, near]]
+    return boxes
 
 
 def fit_to(found: Instances, size: Any, flips: Sequence[int]) -> Instances:

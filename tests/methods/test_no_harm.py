@@ -188,6 +188,14 @@ def test_a_vote_lets_a_model_correct_its_teachers():
     assert [score.mean, score.by_class[0]] == pytest.approx([expected] * 2)
     assert score_with_vote(source, source, labels, weights).mean == pytest.approx(50)
 
+    for shifted, wanted in [(True, expected), (False, 50)]:
+        guard = Guard(None, mock.Mock(exported=torch.nn.Linear(1, 1)), mock.Mock())
+        guard.candidates, guard.shifted, guard.labels = Candidates({SOURCE: 50}), shifted, labels
+        guard.sample.images, guard._source_detections = weights, source
+        with mock.patch.object(guard, "_detect", return_value=found):
+            guard._consider(1)
+        assert guard.candidates.scores[1] == pytest.approx(wanted)
+
 
 @pytest.mark.parametrize(("score", "shipped"), [(60.9, SOURCE), (61, 0)])
 def test_new_statistics_alone_must_lead_the_source_model(score, shipped):

@@ -149,12 +149,14 @@ def test_detections_are_cached_by_pixels_and_teacher(detr, tmp_path, monkeypatch
             assert teacher.classes[found.pred_classes] == "Bus"
         next(tmp_path.rglob("*.npy")).write_bytes(b"damaged")
         assert len(cached_detections(teacher, [image], ["a.jpg"])[0]) == 1
+        cached_detections(teacher, [image + 1], ["a.jpg"])
         both = cached_detections(teacher, [image[:, :20], image], ["top.jpg", "a.jpg"])
         assert [x.pred_boxes.tensor.tolist() for x in both] == [
             [[20, 5, 60, 15]],
             [[20, 10, 60, 30]],
         ]
         assert [call.args[1] for call in detect.call_args_list] == [
+            ["a.jpg"],
             ["a.jpg"],
             ["a.jpg"],
             ["top.jpg"],

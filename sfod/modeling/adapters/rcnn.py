@@ -183,14 +183,15 @@ class RCNNPass(DetectorPass):
     def _rpn_losses(self, objects: list[Instances], ignored: list[Tensor]) -> dict[str, Tensor]:
         rpn = self.model.proposal_generator
         anchors, logits, deltas = self._rpn
+        all_anchors = Boxes.cat(anchors)
         if can_sample(rpn):
             maps, boxes = [self.maps[x] for x in rpn.in_features], [x.gt_boxes for x in objects]
-            return sampled_losses(rpn, maps, Boxes.cat(anchors), boxes, ignored)
+            return sampled_losses(rpn, maps, all_anchors, boxes, ignored)
 
         labels, matched = rpn.label_and_sample_anchors(anchors, objects)
         for own, regions in zip(labels, ignored):
             background = (own == 0).nonzero()[:, 0]
-            overlap, _ = best_overlap(Boxes.cat(anchors).tensor[background], regions)
+            overlap, _ = best_overlap(all_anchors.tensor[background], regions)
             own[background[overlap > ANCHOR_IGNORE_IOU]] = -1
         return rpn.losses(anchors, logits, labels, deltas, matched)
 

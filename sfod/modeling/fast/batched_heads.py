@@ -117,9 +117,8 @@ class BatchedOutputLayers(FastRCNNOutputLayers):
     ) -> tuple[list[Instances], list[Tensor]]:
         """Each image's detections, and the index of the proposal that each comes from."""
         device, image_sizes = predictions[0].device, [x.image_size for x in proposals]
-        probs = pad_batch(self.predict_probs(predictions, proposals), device)[
-            ..., : self.num_classes
-        ]
+        probs = pad_batch(self.predict_probs(predictions, proposals), device)
+        probs = probs[..., : self.num_classes]  # without the background
         boxes = pad_batch(self.predict_boxes(predictions, proposals), device)
         passes = (probs > self.test_score_thresh) & boxes.isfinite().all(dim=2, keepdim=True)
         images, rois, classes = passes.nonzero(as_tuple=True)
