@@ -78,6 +78,7 @@ losses = {name: {"weight": 0.01} for name in losses_for("detection")}
 check(
     "every_loss", "tent", "detection", "DATASETS.TRAIN", "cityscapes_train", "SFOD.LOSSES", losses
 )
+check("idle_stem", "default", "detection", "SFOD.LR_FACTORS.stem", 0)
 
 
 @sfod.TEACHERS.register("fixed")

@@ -19,7 +19,6 @@ from sfod.losses.needs import Need
 from sfod.methods import Method
 from sfod.modeling import Learner
 from sfod.modeling.fast.precision import precision
-from sfod.modeling.layers import layers_of
 from sfod.solver.schedule import lr_multiplier
 
 logger = logging.getLogger(__name__)
@@ -59,7 +58,7 @@ class Updater:
                 model, broadcast_buffers=False, find_unused_parameters=True
             )
         # What a forward pass can change, and a failed step must put back.
-        self._tracks = model.batch_statistics or bool(layers_of(model.student))
+        self._tracks = model.couples_images
         stateful = (model.objective, model.views, *([model.student] * self._tracks))
         self._buffers = [buffer for module in stateful for buffer in module.buffers()]
         if model.device.type == "cpu" and not model.adapter.has_features:

@@ -303,7 +303,7 @@ def test_every_method_keeps_two_processes_identical(source, tmp_path):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     checked = {line.split()[0] for line in done.stdout.splitlines() if line.endswith("identical")}
-    others = {"every_loss", "teacher", "haze", "MeanTeacherRCNN", "DAFasterRCNN"}
+    others = {"every_loss", "idle_stem", "teacher", "haze", "MeanTeacherRCNN", "DAFasterRCNN"}
     assert checked == {*sfod.config.recipe_names(), *others} - {"foundation"}
 
 

@@ -265,6 +265,13 @@ def test_the_guard_sees_a_shift_in_fog_and_remembers_it(guarded, target, shifted
         assert torch.load(folder / "resume.pth")["guard"]["shifted"] == shifted
 
 
+def test_the_guard_takes_a_narrow_target_for_a_shift(guarded, monkeypatch):
+    monkeypatch.setattr("sfod.methods.default.statistics._SOUND_RATIO", 0.75)
+    monkeypatch.setattr("sfod.modeling.RCNNPass.num_classes", lambda cfg: 80)
+    folder, _ = guarded("clear", "SOLVER.MAX_ITER", 0)
+    assert torch.load(folder / "resume.pth")["guard"]["shifted"]
+
+
 def test_images_without_objects_change_nothing(guarded, sound, capsys):
     folder, selection = guarded("empty", *SHORT)
     assert not changed(weights_of(sound), weights_of(folder))

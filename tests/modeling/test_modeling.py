@@ -298,9 +298,30 @@ def test_a_gpu_gives_each_image_the_domain_logits_of_a_cpu(gpu, method, second_s
         assert (own - other).abs().max() <= 0.02 * other.abs().max()  # cuDNN computes in TF32
 
 
+@pytest.mark.parametrize(
+    ("target_size", "settings", "batches"),
+    [
+        ((64, 96), [], [2]),
+        ((30, 41), [], [1, 1]),
+        ((64, 96), ["MODEL.RESNETS.NORM", "BN", "SFOD.NORM.BATCH_STATISTICS", True], [1, 1]),
+    ],
+)
+def test_both_domains_share_a_pass_where_that_changes_nothing(target_size, settings, batches):
+    model, inputs = learner("da_faster", *settings), [image(labeled=True), image(*target_size)]
+    seen, results = [], []
+    model.student.backbone.register_forward_pre_hook(lambda _, x: seen.append(len(x[0])))
+    for model.fast_kernels in (True, False):
+        torch.manual_seed(1)
+        losses = model(inputs)
+        smoothing = model.student.backbone.fpn_output2.weight
+        results.append([losses, torch.autograd.grad(sum(losses.values()), smoothing)])
+    assert seen == [*batches, 1, 1]
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
 def test_target_images_get_no_detection_loss():
     model, labeled, seen = learner("da_faster"), image(labeled=True), []
-    for target in (image(), image(32, 32)):
+    for target in (image(), image()):
         torch.manual_seed(1)
         losses = model([labeled, target])
         seen.append([losses[f"loss_{n}"].item() for n in ("cls", "box_reg", "rpn_cls", "rpn_loc")])

@@ -53,9 +53,10 @@ class _Transform:
         pixels = (torch.arange(count)[:, None, None, None] * height + y) * width + x
         tiles = torch.arange(pixels[..., 0].numel()).view(*pixels.shape[:3], 1)
         kept = inside.expand_as(pixels).flatten().nonzero()[:, 0]
+        # `bmm` reads a tile's points side by side, but writes one point of all tiles at a time.
+        places = point * tiles.numel() + tiles if transposed else tiles * self.points + point
         rows, columns, values = (
-            part.expand_as(pixels).flatten()[kept]
-            for part in (tiles * self.points + point, pixels, both[point, tap])
+            part.expand_as(pixels).flatten()[kept] for part in (places, pixels, both[point, tap])
         )
         total = tiles.numel() * self.points
         if transposed:
@@ -78,8 +79,8 @@ class _Transform:
         return points.unflatten(0, (-1, self.points)).transpose(0, 1)
 
     def to_images(self, points: Tensor) -> Tensor:
-        """The transpose of `to_points`."""
-        pixels = _apply(self._back, points.transpose(0, 1))
+        """[points, tiles, C] -> [N, C, H, W], by the transpose of the map of `to_points`."""
+        pixels = _apply(self._back, points)
         return pixels.unflatten(0, self.size).permute(0, 3, 1, 2)
 
 
@@ -90,14 +91,6 @@ def _apply(table: Table, rows: Tensor) -> Tensor:
     columns, starts, values = table
     rows = rows.detach().flatten(0, -2).contiguous()
     return F.embedding_bag(columns, rows, starts, mode="sum", per_sample_weights=values)
-
-
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    """`bmm`, written where the next transform reads it without a copy."""
-    result = left.new_empty(left.shape[1], len(left), right.shape[2]).transpose(0, 1)
-    for a, b, out in zip(left, right, result):
-        torch.mm(a, b, out=out)
-    return result
 
 
 def _tiles(x: Tensor, tile: int) -> int:
@@ -134,7 +127,7 @@ class _Winograd(torch.autograd.Function):
         plan = _Plan(x, weight)
         kernels, y = plan.kernels.to_points(weight), _empty(x, len(weight))
         for part, inputs, outputs in plan.groups:
-            points = _product(inputs.to_points(x[part]), kernels.mT)
+            points = torch.bmm(inputs.to_points(x[part]), kernels.mT)
             if bias is not None:
                 points[plan.everywhere] += bias
             y[part] = outputs.to_images(points)
@@ -151,9 +144,9 @@ class _Winograd(torch.autograd.Function):
             points = outputs.to_points(dy[part])
             dbias += points[plan.everywhere].sum(dim=0)
             if for_x:
-                dx[part] = inputs.to_images(_product(points, kernels))
+                dx[part] = inputs.to_images(torch.bmm(points, kernels))
             if for_weight:
-                more = _product(points.mT, inputs.to_points(x[part]))
+                more = torch.bmm(points.mT, inputs.to_points(x[part]))
                 dkernels = more if dkernels is None else dkernels.add_(more)
         dweight = None if dkernels is None else plan.kernels.to_images(dkernels)
         return dx if for_x else None, dweight, dbias if for_bias else None

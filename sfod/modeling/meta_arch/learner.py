@@ -205,6 +205,12 @@ class Learner(nn.Module):
         """The plain model that is scored and saved: the teacher if it follows the student."""
         return self.teacher if 0 < self.ema < 1 else self.student
 
+    @property
+    def couples_images(self) -> bool:
+        """Whether the student's output on one image may depend on the others of its batch. Such a
+        pass may also change the student's buffers."""
+        return self.batch_statistics or bool(layers_of(self.student))
+
     def plain_layers(self) -> dict[str, dict[str, Any]]:
         """The arguments of the layers that stay in the exported model."""
         return {name: x.arguments for name, x in layers_of(self.exported).items() if x.stays}
@@ -283,6 +289,9 @@ class Learner(nn.Module):
         self.check_batch(step)
         if self.foreign_trainer is not None:
             losses = self.foreign_trainer.before_step(self, step)
+        aligns_with_source = Need.REFERENCE in self.needs and step.labeled
+        if aligns_with_source and self.fast_kernels and not self.couples_images:
+            step.run_domains_together()
         if step.labeled and Need.OWN_SUPERVISION not in self.needs:
             key = self.adapter.label_key
             losses |= step.source.supervised([record[key] for record in step.labeled])

@@ -67,6 +67,20 @@ class Step:
             self.learner.run(self.learner.student, self.labeled) if self.unlabeled else self.student
         )
 
+    def run_domains_together(self) -> None:
+        """Take the student's maps of the source and of the target from one pass of its backbone.
+
+        That needs images of the same sizes in both, since padding changes the maps.
+        """
+        source, target = self.source, self.student
+        if source is target or set(source.sizes) != set(target.sizes):
+            return
+        both = self.learner.adapter(source.model, [*source.images, *target.images])
+        counts = [len(source.images), len(target.images)]
+        source.maps, target.maps = {}, {}
+        for name, maps in both.maps.items():
+            source.maps[name], target.maps[name] = maps.split(counts)
+
     @cached_property
     def teacher(self) -> Pass:
         """The teacher on the plain target images. Read it under `torch.no_grad()`."""
