@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from itertools import cycle
 from pathlib import Path
 
 from experiments import CLASSES
@@ -16,8 +17,19 @@ from sfod.files import read_text
 _NIGHT = "bdd100k_night_train"
 
 
-def _commands(model: list[str]) -> dict[str, list[str]]:
+def _linked_frames(folder: Path, count: int) -> str:
+    """A new folder inside `folder`, with `count` links to the night frames."""
+    frames, links = open_dataset(_NIGHT).frames(), folder / f"{count}_links"
+    links.mkdir()
+    for index, frame in zip(range(count), cycle(frames)):
+        (links / f"{index}.jpg").symlink_to(Path(frame.file_name).absolute())
+    return str(links)
+
+
+def _commands(model: list[str], folder: Path) -> dict[str, list[str]]:
     """Each row's title, and its arguments but for `--output`."""
+    thousand, many = (["--images", _linked_frames(folder, count)] for count in (1000, 100_000))
+    one_step = ["adapt", *model, "--teacher", "none", "SOLVER.MAX_ITER", "1"]
     one_image = open_dataset(_NIGHT).frames()[0].file_name
     few = ["--images", f"{_NIGHT}[:20%]", "--teacher", "none"]
     adapt = ["adapt", *model, *few, "SOLVER.MAX_ITER", "40"]
@@ -30,6 +42,8 @@ def _commands(model: list[str]) -> dict[str, list[str]]:
         "`adapt` on those, 40 steps": adapt,
         "The same in two processes": [*adapt, "--num-gpus", "2"],
         "`adapt --method mean_teacher`, 20 steps, unguarded": [*steps, "SFOD.GUARD", "False"],
+        "`adapt` on 1,000 frames, one step": [*one_step, *thousand],
+        "The same on 100,000 links to them": [*one_step, *many],
     }
 
 
@@ -51,7 +65,7 @@ def command_table(config: Path, weights: Path, folder: Path) -> Iterator[str]:
     yield "|---" * 5 + "|"
     model = ["--config-file", str(config), "--weights", str(weights)]
     model += ["--classes", ",".join(CLASSES)]
-    for index, (title, arguments) in enumerate(_commands(model).items()):
+    for index, (title, arguments) in enumerate(_commands(model, folder).items()):
         output = folder / f"command{index}"
         seconds, memory = _run([*arguments, "--output", str(output)])
         log = read_text(output / "log.txt") if (output / "log.txt").exists() else ""
