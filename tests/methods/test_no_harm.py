@@ -267,7 +267,10 @@ def test_the_guard_sees_a_shift_in_fog_and_remembers_it(guarded, target, shifted
 
 def test_the_guard_takes_a_narrow_target_for_a_shift(guarded, monkeypatch):
     monkeypatch.setattr("sfod.methods.default.statistics._SOUND_RATIO", 0.75)
-    monkeypatch.setattr("sfod.modeling.RCNNPass.num_classes", lambda cfg: 80)
+    monkeypatch.setattr(  # as if the detector had 20 times its 4 classes
+        "sfod.methods.default.teacher.is_narrower",
+        lambda labels, num_classes: is_narrower(labels, 20 * num_classes),
+    )
     folder, _ = guarded("clear", "SOLVER.MAX_ITER", 0)
     assert torch.load(folder / "resume.pth")["guard"]["shifted"]
 
