@@ -58,8 +58,9 @@ class Updater:
                 model, broadcast_buffers=False, find_unused_parameters=True
             )
         # What a forward pass can change, and a failed step must put back.
-        self._tracks = model.couples_images
-        stateful = (model.objective, model.views, *([model.student] * self._tracks))
+        stateful = [model.objective, model.views]
+        if model.couples_images:
+            stateful.append(model.student)
         self._buffers = [buffer for module in stateful for buffer in module.buffers()]
         if model.device.type == "cpu" and not model.adapter.has_features:
             pixels = max(cfg.INPUT.MIN_SIZE_TRAIN) ** 2 * batch
@@ -127,7 +128,7 @@ class Updater:
             return numbers, failed
         for optimizer in self.optimizers:
             optimizer.step()
-        if comm.get_world_size() > 1 and self._tracks:
+        if comm.get_world_size() > 1 and model.couples_images:
             average_in_place([b for b in model.student.buffers() if b.is_floating_point()])
         self.method.after_step(model, step)
         return numbers, []
@@ -167,7 +168,9 @@ class Updater:
         """The larger numbers of `parts` that divide a batch; none if the step needs its images
         together, or if other processes would be left waiting."""
         coupled = (
-            self._tracks or self.cfg.SFOD.EQUAL_DOMAINS or _WHOLE_BATCH & set(self.model.needs)
+            self.model.couples_images
+            or self.cfg.SFOD.EQUAL_DOMAINS
+            or _WHOLE_BATCH & set(self.model.needs)
         )
         if coupled or comm.get_world_size() > 1:
             return []

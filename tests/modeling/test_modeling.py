@@ -319,9 +319,11 @@ def test_both_domains_share_a_pass_where_that_changes_nothing(target_size, setti
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
 
 
-def test_target_images_get_no_detection_loss():
+@pytest.mark.parametrize(("second_size", "shared_pass"), [((64, 96), True), ((32, 32), False)])
+def test_target_images_get_no_detection_loss(second_size, shared_pass):
     model, labeled, seen = learner("da_faster"), image(labeled=True), []
-    for target in (image(), image()):
+    model.fast_kernels = shared_pass  # which rounds differently, so both runs take it or neither
+    for target in (image(), image(*second_size)):
         torch.manual_seed(1)
         losses = model([labeled, target])
         seen.append([losses[f"loss_{n}"].item() for n in ("cls", "box_reg", "rpn_cls", "rpn_loc")])
